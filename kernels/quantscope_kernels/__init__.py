@@ -1,0 +1,8 @@
+"""Kernels for MXFP4 weights, on plain tensors: see `ops`. Only `use_backend` is public.
+
+Importing this package does not import torch.
+"""
+
+from quantscope_kernels.backends import use_backend
+
+__all__ = ["use_backend"]

@@ -1,0 +1,23 @@
+// What this processor and its operating system support. Only the portable module is safe to ask.
+#pragma once
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+enum Feature { AVX2 = 1, AVX512_BF16 = 2, AMX_BF16 = 4 };  // as in loader.py
+
+inline int processor_features() {
+#if defined(__x86_64__)
+  // The builtin also checks that the system saves the registers. Older compilers lack its newer names.
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c >> 29 & 1);
+  const bool bf16 = __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
+  const bool amx = __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 22 & 1);
+  const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && bf16 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
+  return (avx2 ? AVX2 : 0) | (avx512 ? AVX512_BF16 : 0) | (avx512 && amx ? AMX_BF16 : 0);
+#else
+  return 0;
+#endif
+}

@@ -1,0 +1,1 @@
+"""Triton kernels: written for ROCm, and the same source on CUDA."""
