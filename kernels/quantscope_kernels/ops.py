@@ -42,6 +42,12 @@ def check_dtype(dtype: object) -> None:
         raise QuantscopeError(f"Expected torch.bfloat16, torch.float16 or torch.float32, but found {dtype!r}.")
 
 
+def check_input(x: Tensor, width: int, device: torch.device) -> None:
+    check_dtype(x.dtype)
+    if x.ndim == 0 or x.shape[-1] != width or x.device != device:
+        raise QuantscopeError(f"Expected an input [..., {width}] on {device}, but found {list(x.shape)} on {x.device}.")
+
+
 def _is_watched(x: Tensor) -> bool:
     return (x.requires_grad and torch.is_grad_enabled()) or is_compiling()
 
@@ -62,10 +68,8 @@ def _weight_shape(codes: Tensor, scales: Tensor) -> tuple[int, int]:
 
 def _linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     n, k = _weight_shape(codes, scales)
-    check_dtype(x.dtype)
     device = codes.device
-    if x.shape[-1:] != (k,) or x.device != device:
-        raise QuantscopeError(f"Expected an input [..., {k}] on {device}, but found {list(x.shape)} on {x.device}.")
+    check_input(x, k, device)
     if bias is not None:
         if bias.shape != (n,) or bias.device != device:
             raise QuantscopeError(f"Expected a bias [{n}] on {device}, but found {list(bias.shape)} on {bias.device}.")

@@ -1,0 +1,1 @@
+"""Numbers about a checkpoint, as tidy tables. Nothing here draws."""

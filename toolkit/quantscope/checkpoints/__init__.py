@@ -1,0 +1,1 @@
+"""Reading and writing checkpoints. Everything in one is untrusted."""

@@ -1,0 +1,1 @@
+"""Quantized torch modules. They take a `QuantizedWeight`, and know nothing of files."""

@@ -1,0 +1,1 @@
+"""A checkpoint as a transformers model. transformers is imported only when one is built."""

@@ -1,0 +1,1 @@
+"""Whole jobs, which join the layers below."""
