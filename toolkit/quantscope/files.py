@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +27,13 @@ def explained(action: str, path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise QuantscopeError(f"Cannot {action} {path}: {error.strerror or error}.") from error
+
+
+def check_writable(target: Path) -> None:
+    """Fail before long work, not after it."""
+    with explained("write", target):
+        home = next(parent for parent in (*target.parents, target) if parent.exists())
+        tempfile.TemporaryFile(dir=home).close()
 
 
 @contextmanager

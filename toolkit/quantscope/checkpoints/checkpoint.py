@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from quantscope.checkpoints import dialects, hub
-from quantscope.checkpoints.folders import TOKENIZER_FILES, read_tensors
+from quantscope.checkpoints.folders import COMPANIONS, CONFIG, INDEX, TOKENIZER_FILES, read_tensors
 from quantscope.checkpoints.names import natural_key, place
 from quantscope.checkpoints.spec import LayerSpec
 from quantscope.checkpoints.tensors import FLOATS, StoredTensor
@@ -106,6 +106,11 @@ class Checkpoint:
                 sizes[FLOATS[tensor.entry.dtype]] += tensor.entry.nbytes
         commonest = sizes.most_common(1)[0][0] if sizes else torch.bfloat16
         return next((dtype for dtype in DTYPES if str(dtype) in (declared, f"torch.{declared}")), commonest)
+
+    @property
+    def _files(self) -> set[Path]:
+        beside = (self.path / name for name in (CONFIG, INDEX, *COMPANIONS))
+        return {tensor.path for tensor in self._tensors.values()} | {file for file in beside if file.is_file()}
 
     @property
     def _has_tokenizer(self) -> bool:

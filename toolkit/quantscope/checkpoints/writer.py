@@ -11,12 +11,13 @@ from quantscope.checkpoints.folders import COMPANIONS, CONFIG, INDEX, WEIGHTS
 from quantscope.checkpoints.jsonfiles import Json
 from quantscope.checkpoints.tensors import Entry, write_file
 from quantscope.errors import QuantscopeError
-from quantscope.files import explained, staged
+from quantscope.files import check_writable, explained, staged
 
 SHARD_BYTES = 5_000_000_000
 
 
 def check_destination(out: Path) -> None:
+    check_writable(out)
     with explained("write", out):
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise QuantscopeError(f"{out} already exists, and nothing is overwritten. Name a new or empty folder.")

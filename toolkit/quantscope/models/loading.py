@@ -76,6 +76,16 @@ def load_model(
     return model.eval()
 
 
+def with_activations(model: Any, quantized: bool) -> Any:
+    """A second model on the same tensors, whose layers all round their inputs as their weights were, or none do."""
+    shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    twin = copy.deepcopy(model, shared)
+    for layer in twin.modules():
+        if isinstance(layer, QuantLinear):
+            layer._activations = layer._scheme if quantized else None
+    return twin
+
+
 def _modes(checkpoint: Checkpoint, dequant: str | Mapping[str, str]) -> dict[str, str]:
     if not isinstance(dequant, Mapping):
         check_choice("dequant mode", dequant, MODES)

@@ -2,8 +2,9 @@
 
 import codecs
 import os
+import re
 from collections.abc import Sequence
-from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from quantscope.files import PathLike, as_path, explained
 
 Tokens = Tensor | Sequence[int] | Sequence[Sequence[int]]
 
+BUNDLED = Path(__file__).parent.parent / "data" / "text.txt"
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -27,13 +29,22 @@ class TokenizerError(QuantscopeError):
     """No tokenizer is there, or it cannot be loaded."""
 
 
-def read_text(text: PathLike | None) -> str:
-    """The bundled text for None; a file's contents for a path, or for a string that names one; else the string."""
+def text_file(text: PathLike | None) -> Path | None:
+    """The file that `text` stands for: a path does, and so does a string that names one."""
     if text is None:
-        return (resources.files("quantscope") / "data" / "text.txt").read_text(encoding="utf-8")
+        return None
     if isinstance(text, str) and not os.path.isfile(os.path.expanduser(text.replace("\0", ""))):  # noqa: PTH111, PTH113
-        return text
-    path = as_path(text)
+        if re.fullmatch(r"\S+\.(txt|md|jsonl?)", text):
+            raise QuantscopeError(f"The text file {text} does not exist.")
+        return None
+    return as_path(text)
+
+
+def read_text(text: PathLike | None) -> str:
+    """A file's contents, a string as it is, or for None the bundled text."""
+    path = BUNDLED if text is None else text_file(text)
+    if path is None:
+        return str(text)
     with explained("read", path):
         data = path.read_bytes()
     try:

@@ -1,0 +1,1 @@
+"""Plots, sentences and pages. Nothing here measures."""

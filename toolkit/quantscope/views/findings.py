@@ -1,0 +1,134 @@
+"""A report's findings, in plain sentences and headline figures."""
+
+import math
+from typing import NamedTuple
+
+import pandas as pd
+
+from quantscope.analysis.divergence import Comparison
+from quantscope.analysis.error import sqnr_db
+from quantscope.views import units
+from quantscope.views.error import error_verdict
+from quantscope.views.results import WEIGHTS_ONLY, WITH_ACTIVATIONS, Quality, Results
+from quantscope.views.speed import speed_verdict, speedups
+
+# Rounding to MXFP4 gives about 18 dB on any trained weights. Far below that, something else has happened.
+SUSPECT_DB = 12.0
+OUTLIER_DB = 2.0  # below the median layer
+
+
+class Finding(NamedTuple):
+    lead: str
+    detail: str
+    alarming: bool = False
+
+
+class Headline(NamedTuple):
+    label: str
+    figure: str
+    detail: str
+
+
+def findings(results: Results) -> list[Finding]:
+    found = [_size(results)]
+    if results.quality is not None:
+        found += _quality(results.quality)
+    found.append(_speed(results))
+    if results.error is not None:
+        found.append(_error(results.error))
+    return sorted(found, key=lambda finding: not finding.alarming)
+
+
+def headlines(results: Results) -> list[Headline]:
+    sizes, speedup = results.sizes, speedups(results.tradeoff, "load")
+    shrink = f"{units.size(sizes.float_total)} → {units.size(sizes.total)}"
+    figures = [Headline("Model size", f"{sizes.float_total / sizes.total:.2f}× smaller", shrink)]
+    if results.quality is not None:
+        main = results.quality.main
+        figures += [
+            Headline("Perplexity", units.digits(main.perplexity, 4), f"float: {units.digits(main.base_perplexity, 4)}"),
+            Headline("Same next token", f"{main.top1:.1%}", f"KL {units.digits(main.kl)} nats"),
+        ]
+    else:
+        figures.append(Headline("Bits a weight", f"{sizes.bits_per_weight:.2f}", "scales included"))
+        if results.error is not None:
+            figures.append(Headline("Weight SQNR", units.decibels(_overall_sqnr(results.error)), "all layers together"))
+    rows = units.count(speedup.index[0], "row")
+    return [*figures, Headline("Runtime against load", _pace(speedup.iloc[0]), f"{rows}, on this CPU")]
+
+
+def _size(results: Results) -> Finding:
+    sizes, rest = results.sizes, results.sizes.total - results.sizes.packed
+    detail = (
+        f"Its {units.count(len(results.summary), 'quantized layer')} shrink {sizes.expanded / sizes.packed:.2f}×, "
+        f"to {sizes.bits_per_weight:.2f} bits a weight."
+    )
+    if rest > 0.005 * sizes.total:
+        tables = "tied embedding stays" if sizes.tied else "embedding and output head stay"
+        cause = f"its {tables} in {sizes.dtype}" if sizes.embeddings > 0.9 * rest else "other tensors stay in float"
+        detail += f" The whole shrinks less because {cause}: {units.size(rest)}, or {rest / sizes.total:.0%} of what remains."
+    lead = f"The model is {sizes.float_total / sizes.total:.2f}× smaller, at {units.size(sizes.total)}."
+    return Finding(lead, detail)
+
+
+def _quality(quality: Quality) -> list[Finding]:
+    def effect(result: Comparison) -> str:
+        return (
+            f"The next-token distribution moves by a KL of {units.digits(result.kl)} nats, and the most likely token "
+            f"changes at {1 - result.top1:.0%} of positions."
+        )
+
+    main = quality.main
+    if not math.isfinite(main.base_perplexity):
+        return [Finding("The float model's own output is not finite.", "Nothing can be compared with it.", True)]
+    if not math.isfinite(main.perplexity + main.kl):
+        return [Finding("The quantized model's output is not finite.", "It overflows, or holds NaN, on this text.", True)]
+    change = main.perplexity / main.base_perplexity - 1
+    moves = f"rises {change:.1%}" if 0 <= change < 1 else f"rises {units.digits(change + 1)}×" if change > 0 else f"falls {-change:.1%}"
+    span = f"from {units.digits(main.base_perplexity, 4)} to {units.digits(main.perplexity, 4)}"
+    found = [Finding(f"Perplexity {moves}, {span}.", effect(main))]
+    for name, other in quality.variants.items():
+        if name != quality.declared:
+            opening = {WITH_ACTIVATIONS: "Quantizing activations too", WEIGHTS_ONLY: "Leaving activations in float"}[name]
+            found.append(Finding(f"{opening} would make it {units.digits(other.perplexity, 4)}.", effect(other)))
+    return found
+
+
+def _speed(results: Results) -> Finding:
+    table = results.tradeoff
+    held, speedup = table.groupby("mode")["bytes"].first(), speedups(table, "load")
+    ends = [f"{_pace(speedup[batch])} at {units.count(batch, 'row')}" for batch in speedup.index[[0, -1]]]
+    detail = (
+        f"Multiplying straight from the packed bytes holds {units.size(held['runtime'])}, against "
+        f"{units.size(held['load'])} when the weights are expanded at load. It is {ends[0]} and {ends[1]}."
+    )
+    if results.slow_dense:
+        detail += " This CPU has no bfloat16 instructions, which slows the expanded weights at large batches."
+    return Finding(f"{speed_verdict(table)}, on this CPU.", detail)
+
+
+def _error(error: pd.DataFrame) -> Finding:
+    sqnr = error["sqnr_db"]
+    worst = error.loc[sqnr == sqnr.min()].iloc[0]
+    named = f"{worst['layer']}, at {units.decibels(worst['sqnr_db'])}"
+    if suspect := int((sqnr < SUSPECT_DB).sum()):
+        return Finding(
+            f"Rounding does not explain the error in {suspect:,} of {units.count(len(error), 'layer')}.",
+            f"The worst is {named}; MXFP4 gives about 18 dB. The base may be another model, the producer may have "
+            "rescaled or rotated the weights (AWQ, SmoothQuant), or the layer is damaged.",
+            alarming=True,
+        )
+    together = f"All layers together have {units.decibels(_overall_sqnr(error))}."
+    if outliers := int((sqnr < sqnr.median() - OUTLIER_DB).sum()):
+        lead = f"Weight error stands out in {units.count(outliers, 'layer')}, over {OUTLIER_DB:g} dB below the median."
+        return Finding(lead, f"The worst is {named}. {together}")
+    return Finding("No layer stands out by weight error.", f"{error_verdict(error)}. {together}")
+
+
+def _overall_sqnr(error: pd.DataFrame) -> float:
+    return sqnr_db(error["signal"].sum(), error["noise"].sum())
+
+
+def _pace(speedup: float) -> str:
+    factor = max(speedup, 1 / speedup)
+    return "as fast" if factor < 1.05 else f"{factor:.1f}× {'faster' if speedup > 1 else 'slower'}"

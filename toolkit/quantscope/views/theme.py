@@ -1,0 +1,82 @@
+"""One look for every plot. The colours are Okabe and Ito's, which colour-blind readers can tell apart."""
+
+import io
+import warnings
+from collections.abc import Iterable
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.colorbar import Colorbar
+from matplotlib.figure import Figure
+
+from quantscope.errors import QuantscopeError, printable
+
+INK, MUTED, RULE = "#1c2430", "#5b6675", "#dfe3e8"
+PALETTE = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#999999")
+MARKERS = "os^Dv<>P"
+MODE_COLORS = {"runtime": PALETTE[0], "load": PALETTE[1], "unfused": PALETTE[3]}
+WIDTH = 9.0  # inches
+
+_FORWARD_ORDER = ("q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "gate_proj", "up_proj", "gate_up_proj", "down_proj")
+
+
+def new_figure(height: float) -> Figure:
+    """A figure that pyplot does not know of, so that nothing shows it or keeps it alive."""
+    return Figure(figsize=(WIDTH, height), layout="constrained")
+
+
+def axes_or_new(ax: Axes | None, height: float) -> Axes:
+    if ax is not None:
+        return ax
+    import matplotlib.pyplot as plt
+
+    return plt.figure(figsize=(WIDTH, height), layout="constrained").add_subplot()
+
+
+def finish(ax: Axes, title: str, xlabel: str, ylabel: str, grid: str | None = "y") -> Axes:
+    ax.set_title(title, loc="left", fontsize=11, fontweight="bold", color=INK, pad=10)
+    ax.set_xlabel(xlabel, fontsize=9.5, color=MUTED)
+    ax.set_ylabel(ylabel, fontsize=9.5, color=MUTED)
+    ax.tick_params(which="both", labelsize=9, labelcolor=INK, length=0, pad=5)
+    for side, spine in ax.spines.items():
+        spine.set(visible=side == "bottom", color=RULE)
+    if grid:
+        (ax.yaxis if grid == "y" else ax.xaxis).grid(color=RULE, linewidth=0.7)
+    ax.set_axisbelow(True)
+    return ax
+
+
+def finish_colorbar(bar: Colorbar, title: str) -> None:
+    bar.set_label(title, fontsize=9.5, color=MUTED)
+    bar.ax.tick_params(which="both", labelsize=9, labelcolor=INK, length=0)
+    bar.ax.spines[:].set_visible(False)
+
+
+def label(text: str, most: int = 40) -> str:
+    """A checkpoint's text for a plot: short, and never read as mathematics."""
+    text = printable(text)
+    return (text if len(text) <= most else "…" + text[1 - most :]).replace("$", r"\$")
+
+
+def by_projection(data: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
+    """A table's layers by kind, in the order of a forward pass. The rarest kinds share a group if colours run out."""
+    kinds = data["projection"]
+    if kinds.nunique() > len(PALETTE):
+        kinds = kinds.where(kinds.isin(kinds.value_counts().index[: len(PALETTE) - 1]), "others")
+    groups = [(str(kind), group) for kind, group in data.groupby(kinds, sort=False)]
+    order = {kind: position for position, kind in enumerate(_FORWARD_ORDER)}
+    return sorted(groups, key=lambda group: order.get(group[0], len(order)))
+
+
+def check_table(data: object, maker: str, columns: Iterable[str]) -> None:
+    if not isinstance(data, pd.DataFrame) or data.empty or not set(columns) <= set(data.columns):
+        raise QuantscopeError(f"Expected the table that qs.{maker} returns, with at least one row.")
+
+
+def render(figure: Figure, kind: str) -> bytes:
+    """A figure as `"svg"` or `"png"`."""
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in a script that the font lacks
+        figure.savefig(buffer, format=kind, dpi=150, metadata={"Date": None} if kind == "svg" else None)
+    return buffer.getvalue()

@@ -1,0 +1,36 @@
+"""Numbers as people read them. Bytes are decimal, as on the Hub."""
+
+import math
+
+
+def size(nbytes: float) -> str:
+    unit, scale = next(((u, s) for u, s in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if nbytes >= s), ("B", 1))
+    return f"{digits(nbytes / scale)} {unit}"
+
+
+def duration(seconds: float) -> str:
+    unit, scale = next(((u, s) for u, s in (("s", 1), ("ms", 1e-3)) if seconds >= s), ("µs", 1e-6))
+    return f"{digits(seconds / scale)} {unit}"
+
+
+def digits(value: float, significant: int = 3) -> str:
+    """Significant digits, with an exponent only for the extreme."""
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "∞" if value > 0 else "−∞"
+    if value and not 1e-5 <= abs(value) < 1e9:
+        return f"{value:.{significant - 1}e}"
+    places = significant - 1 - math.floor(math.log10(abs(value))) if value else 0
+    return f"{value:,.{max(0, places)}f}"
+
+
+def decibels(value: float) -> str:
+    return f"{value:.2f} dB" if math.isfinite(value) else f"{digits(value)} dB"
+
+
+def whole(value: float) -> str:
+    """A log2 scale, with a real minus sign."""
+    return "–" if math.isnan(value) else f"{value:g}".replace("-", "−")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
