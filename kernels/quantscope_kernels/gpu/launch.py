@@ -16,6 +16,7 @@ from quantscope_kernels.mxfp4 import BLOCK
 
 INTERPRETED = not isinstance(linear_kernel, triton.JITFunction)
 BLOCKS_PER_PROGRAM = 128
+OPTIONS = {"enable_fp_fusion": False}  # Triton's default differs between releases
 
 
 class Tile(NamedTuple):
@@ -68,7 +69,7 @@ def _launch(kernel: Any, programs: int, first: Tensor, *arguments: object, **opt
         _target()
     # Triton launches on the current device, which need not be the one that holds the tensors.
     with contextlib.nullcontext() if first.is_cpu else torch.get_device_module(first.device).device(first.device):
-        kernel[(programs,)](first, *arguments, enable_fp_fusion=False, **options)
+        kernel[(programs,)](first, *arguments, **OPTIONS, **options)
 
 
 def _target() -> Any:

@@ -13,11 +13,12 @@ from quantscope_kernels.backends import backend_for
 
 
 def describe_machine() -> dict[str, str]:
+    transformers = metadata.version("transformers")
     return {
         "Processor": f"{processor()}, {os.cpu_count()} logical cores, {torch.get_num_threads()} threads used",
         "Kernels": backend_for(torch.empty(0)).describe(),
         "System": f"{platform.system()} {platform.machine()}, Python {platform.python_version()}",
-        "Versions": f"quantscope {__version__}, torch {torch.__version__}, transformers {metadata.version('transformers')}",
+        "Versions": f"quantscope {__version__}, torch {torch.__version__}, transformers {transformers}",
     }
 
 
@@ -36,3 +37,8 @@ def emulates_bfloat16() -> bool:
     with contextlib.suppress(OSError):
         return platform.machine() == "x86_64" and "avx512_bf16" not in Path("/proc/cpuinfo").read_text()
     return False
+
+
+def installed_memory() -> int | None:
+    """In bytes, where the system says."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None

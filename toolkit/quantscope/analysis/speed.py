@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import cycle, permutations
 from time import perf_counter
 
 import numpy as np
@@ -86,7 +87,7 @@ def _sample(specs: list[LayerSpec]) -> list[_Sampled]:
     kinds = defaultdict(list)
     for spec in specs:
         kinds[_kind(spec)].append(spec)
-    stands_for = {}
+    stands_for: dict[str, float] = {}
     for alike in kinds.values():
         chosen = alike[: max(1, round(share * len(alike)))]
         stands_for |= {spec.name: len(alike) / len(chosen) for spec in chosen}
@@ -103,8 +104,8 @@ def _load(sample: list[_Sampled], dtype: torch.dtype) -> tuple[dict[str, list[Qu
     seconds = dict.fromkeys(MODES, 0.0)
     for item in sample:
         item.spec.load()  # into the page cache, so that the first mode does not pay for the disk
-    for mode in MODES:
-        for item in sample:
+    for item, order in zip(sample, cycle(permutations(MODES))):
+        for mode in order:
             start = perf_counter()
             layers[mode].append(build_layer(item.spec, mode, dtype))
             seconds[mode] += item.stands_for * (perf_counter() - start)

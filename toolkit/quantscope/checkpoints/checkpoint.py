@@ -87,7 +87,9 @@ class Checkpoint:
 
     def _require_specs(self) -> dict[str, LayerSpec]:
         if not self._specs:
-            raise QuantscopeError(f"{self.name} is a float checkpoint, with no quantized layer. See qs.quantize_checkpoint.")
+            raise QuantscopeError(
+                f"{self.name} is a float checkpoint, with no quantized layer. See qs.quantize_checkpoint."
+            )
         return self._specs
 
     @property

@@ -57,7 +57,7 @@ def choose_files(folder: Path, names: Collection[str], chosen: str | None = None
     if chosen is None and WEIGHTS in names:
         chosen = WEIGHTS
     elif chosen is not None and not chosen.lower().endswith(".safetensors"):
-        raise QuantscopeError(f"{folder / chosen} is not a .safetensors file.{_other_formats([chosen])}")
+        raise QuantscopeError(f"{folder / chosen} is not a .safetensors file.{other_formats([chosen])}")
 
     if INDEX in names and chosen != WEIGHTS:
         index = _read_index(folder / INDEX)
@@ -65,7 +65,7 @@ def choose_files(folder: Path, names: Collection[str], chosen: str | None = None
             return sorted(set(index.values())), index
     candidates = [chosen] if chosen else [n for n in names if n.endswith(".safetensors") and not n.startswith(".")]
     if not candidates:
-        raise QuantscopeError(f"{folder} holds no weights: it has no .safetensors file.{_other_formats(names)}")
+        raise QuantscopeError(f"{folder} holds no weights: it has no .safetensors file.{other_formats(names)}")
     sets = {_whole_set(name) for name in candidates}
     if len(sets) > 1:
         raise QuantscopeError(f"{folder} has several weight files and no index: {some(candidates)}. Name one.")
@@ -88,7 +88,7 @@ def _read_index(path: Path) -> dict[str, str]:
     return index
 
 
-def _other_formats(names: Collection[str]) -> str:
+def other_formats(names: Collection[str]) -> str:
     if any(name.endswith(".gguf") for name in names):
         return " GGUF is not supported."
     if pickles := [name for name in names if name.endswith(_PICKLES)]:

@@ -1,10 +1,11 @@
 """Checkpoints on the Hugging Face Hub, through huggingface_hub's cache, tokens and offline mode."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from quantscope.checkpoints import dialects
-from quantscope.checkpoints.folders import COMPANIONS, CONFIG, INDEX, choose_files
+from quantscope.checkpoints.folders import COMPANIONS, CONFIG, INDEX, choose_files, other_formats
 from quantscope.errors import QuantscopeError
 
 
@@ -22,12 +23,20 @@ def download(repo: str) -> Path:
     import huggingface_hub as hub
 
     try:
-        names = [file.rfilename for file in hub.HfApi().model_info(repo, timeout=15).siblings or ()]
-        small = [name for name in (CONFIG, INDEX, *dialects.SIDE_FILES) if name in names]
-        folder = Path(hub.snapshot_download(repo, allow_patterns=small))
+        listed = hub.HfApi().model_info(repo, timeout=15).siblings or ()
+        names = [file.rfilename for file in listed if "/" not in file.rfilename]
+        if CONFIG not in names:
+            raise QuantscopeError(f"The Hub repository {repo} has no {CONFIG}.{other_formats(names)}")
+        folder = Path(hub.hf_hub_download(repo, CONFIG)).parent
+
+        def fetch(wanted: Iterable[str]) -> None:
+            for name in filter(names.__contains__, wanted):
+                hub.hf_hub_download(repo, name, revision=folder.name)  # the config's commit
+
+        fetch([INDEX, *dialects.SIDE_FILES])
         dialects.recognize(folder)
-        weights, _ = choose_files(folder, [name for name in names if "/" not in name])
-        return Path(hub.snapshot_download(repo, allow_patterns=[*small, *weights, *COMPANIONS]))
+        fetch([*COMPANIONS, *choose_files(folder, names)[0]])
+        return folder
     except QuantscopeError:
         raise
     except Exception as error:  # huggingface_hub's errors and its HTTP client's have no common base

@@ -153,7 +153,9 @@ class QuantLinear(nn.Module):
 def _dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     ops.check_input(x, weight.shape[1], weight.device)
     if weight.dtype is not x.dtype:
-        message = f'This dequant="load" layer holds {weight.dtype} and converts its weight on every call with {x.dtype}.'
+        message = (
+            f'This dequant="load" layer holds {weight.dtype} and converts its weight on every call with {x.dtype}.'
+        )
         if not torch.compiler.is_compiling():
             warnings.warn(f"{message} Call .to({x.dtype}) on it once.", FallbackWarning, stacklevel=1)
         weight = weight.to(x.dtype)

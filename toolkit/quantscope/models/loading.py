@@ -93,7 +93,9 @@ def _modes(checkpoint: Checkpoint, dequant: str | Mapping[str, str]) -> dict[str
     for name, mode in dequant.items():
         check_choice("dequant mode", mode, MODES)
         if name not in checkpoint._specs:
-            raise QuantscopeError(f"dequant names {name!r}, which is no quantized layer.{suggest(name, checkpoint.layers)}")
+            raise QuantscopeError(
+                f"dequant names {name!r}, which is no quantized layer.{suggest(name, checkpoint.layers)}"
+            )
     return dict.fromkeys(checkpoint.layers, "runtime") | dict(dequant)
 
 

@@ -29,7 +29,9 @@ def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     for scope in (fields, *(value for value in fields.values() if isinstance(value, dict))):
         depth = scope.get("num_hidden_layers")
         if isinstance(depth, int) and depth > len(checkpoint._tensors):
-            raise QuantscopeError(f"{checkpoint.name}: config.json declares {depth:,} layers, more than it has tensors.")
+            raise QuantscopeError(
+                f"{checkpoint.name}: config.json declares {depth:,} layers, more than it has tensors."
+            )
     try:
         config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
         with torch.device("meta"):

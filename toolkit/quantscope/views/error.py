@@ -52,6 +52,5 @@ def error_verdict(data: pd.DataFrame) -> str:
         return "Every layer is exact"
     if finite.empty:
         return "No layer has a finite SQNR"
-    low, high = np.floor(10 * finite.min()) / 10, np.ceil(10 * finite.max()) / 10
-    subject = "Every layer's SQNR" if len(finite) == len(sqnr) else f"The SQNR of {len(finite)} of {len(sqnr)} layers"
-    return f"{subject} lies between {low:.1f} and {high:.1f} dB"
+    subject = "SQNR" if len(finite) == len(sqnr) else f"In {len(finite)} of {len(sqnr)} layers, SQNR"
+    return f"{subject} ranges from {finite.min():.1f} to {finite.max():.1f} dB"

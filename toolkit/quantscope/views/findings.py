@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from quantscope.analysis.divergence import Comparison
 from quantscope.analysis.error import sqnr_db
 from quantscope.views import units
 from quantscope.views.error import error_verdict
-from quantscope.views.results import WEIGHTS_ONLY, WITH_ACTIVATIONS, Quality, Results
+from quantscope.views.results import WEIGHTS_ONLY, Quality, Results
 from quantscope.views.speed import speed_verdict, speedups
 
 # Rounding to MXFP4 gives about 18 dB on any trained weights. Far below that, something else has happened.
@@ -66,31 +65,32 @@ def _size(results: Results) -> Finding:
     if rest > 0.005 * sizes.total:
         tables = "tied embedding stays" if sizes.tied else "embedding and output head stay"
         cause = f"its {tables} in {sizes.dtype}" if sizes.embeddings > 0.9 * rest else "other tensors stay in float"
-        detail += f" The whole shrinks less because {cause}: {units.size(rest)}, or {rest / sizes.total:.0%} of what remains."
+        detail += (
+            f" The whole shrinks less because {cause}: {units.size(rest)}, or {rest / sizes.total:.0%} of what remains."
+        )
     lead = f"The model is {sizes.float_total / sizes.total:.2f}× smaller, at {units.size(sizes.total)}."
     return Finding(lead, detail)
 
 
 def _quality(quality: Quality) -> list[Finding]:
-    def effect(result: Comparison) -> str:
-        return (
-            f"The next-token distribution moves by a KL of {units.digits(result.kl)} nats, and the most likely token "
-            f"changes at {1 - result.top1:.0%} of positions."
-        )
-
     main = quality.main
     if not math.isfinite(main.base_perplexity):
         return [Finding("The float model's own output is not finite.", "Nothing can be compared with it.", True)]
     if not math.isfinite(main.perplexity + main.kl):
-        return [Finding("The quantized model's output is not finite.", "It overflows, or holds NaN, on this text.", True)]
-    change = main.perplexity / main.base_perplexity - 1
-    moves = f"rises {change:.1%}" if 0 <= change < 1 else f"rises {units.digits(change + 1)}×" if change > 0 else f"falls {-change:.1%}"
+        return [
+            Finding("The quantized model's output is not finite.", "It overflows, or holds NaN, on this text.", True)
+        ]
     span = f"from {units.digits(main.base_perplexity, 4)} to {units.digits(main.perplexity, 4)}"
-    found = [Finding(f"Perplexity {moves}, {span}.", effect(main))]
+    detail = (
+        f"The next-token distribution moves by a KL of {units.digits(main.kl)} nats, and the most likely token "
+        f"changes at {1 - main.top1:.0%} of positions."
+    )
+    found = [Finding(f"Perplexity {_change(main.perplexity / main.base_perplexity)}, {span}.", detail)]
     for name, other in quality.variants.items():
         if name != quality.declared:
-            opening = {WITH_ACTIVATIONS: "Quantizing activations too", WEIGHTS_ONLY: "Leaving activations in float"}[name]
-            found.append(Finding(f"{opening} would make it {units.digits(other.perplexity, 4)}.", effect(other)))
+            action = "Leaving activations in float" if name == WEIGHTS_ONLY else "Quantizing the activations too"
+            detail = f"KL would be {units.digits(other.kl)}, with {1 - other.top1:.0%} of first choices changed."
+            found.append(Finding(f"{action} would make it {units.digits(other.perplexity, 4)}.", detail))
     return found
 
 
@@ -127,6 +127,12 @@ def _error(error: pd.DataFrame) -> Finding:
 
 def _overall_sqnr(error: pd.DataFrame) -> float:
     return sqnr_db(error["signal"].sum(), error["noise"].sum())
+
+
+def _change(ratio: float) -> str:
+    if ratio >= 2:
+        return f"rises {units.digits(ratio)}×"
+    return f"{'rises' if ratio >= 1 else 'falls'} {abs(ratio - 1):.1%}"
 
 
 def _pace(speedup: float) -> str:

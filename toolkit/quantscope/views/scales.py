@@ -71,7 +71,8 @@ def scale_verdict(overall: Counter[int]) -> str:
     needed = int(np.searchsorted(covered, 0.9)) + 1
     if needed == len(overall):
         return f"The blocks use {units.count(needed, 'different scale')} in all"
-    return f"{np.floor(100 * covered[needed - 1]):.0f}% of blocks use just {needed} of the {len(overall)} scales that occur"
+    percent = int(100 * covered[needed - 1])
+    return f"{percent}% of blocks use just {needed} of the {len(overall)} scales that occur"
 
 
 def plot_scale_map(log2_scales: NDArray[np.float32], group_size: int, ax: Axes) -> Axes:

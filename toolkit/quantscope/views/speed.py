@@ -18,20 +18,23 @@ def plot_tradeoff(data: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """
     check_table(data, "tradeoff", ("mode", "batch", "bytes", "seconds", "seconds_low", "seconds_high"))
     ax = axes_or_new(ax, 3.8)
-    for (mode, rows), marker in zip(data.sort_values("batch").groupby("mode"), MARKERS, strict=False):
+    for (mode, unsorted), marker in zip(data.groupby("mode", sort=False), MARKERS, strict=False):
+        rows = unsorted.sort_values("batch")
         color, key = MODE_COLORS[str(mode)], f"{mode}: holds {units.size(rows['bytes'].iloc[0])}"
         ax.fill_between(rows["batch"], rows["seconds_low"], rows["seconds_high"], color=color, alpha=0.2, linewidth=0)
         ax.plot(rows["batch"], rows["seconds"], color=color, marker=marker, markersize=5, linewidth=2, label=key)
     ax.set(xscale="log", yscale="log")
     batches = sorted(data["batch"].unique())
     ax.set_xticks(batches, [f"{batch:,}" for batch in batches])
-    wide = data["seconds"].max() > 300 * data["seconds"].min()
+    wide = data["seconds"].max() > 1000 * data["seconds"].min()
     ax.yaxis.set_major_locator(LogLocator(subs=(1,) if wide else (1, 2, 5)))
     ax.yaxis.set_major_formatter(lambda seconds, _: _round_duration(seconds))
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_minor_locator(NullLocator())
     ax.legend(frameon=False, fontsize=9.5, labelcolor=INK, loc="upper left")
-    return finish(ax, speed_verdict(data), "Rows of input (tokens in a batch)", "One call to every quantized layer")
+    return finish(
+        ax, speed_verdict(data), "Rows of input (tokens in a batch)", "Time to call every quantized layer once"
+    )
 
 
 def speedups(data: pd.DataFrame, over: str) -> "pd.Series[float]":
@@ -64,11 +67,15 @@ def plot_size(sizes: Sizes, scheme: str, ax: Axes) -> Axes:
         for start, width, color in ((0, nbytes, "white"), (nbytes, rest, INK)):
             if width > 0.09 * sizes.float_total:
                 ax.text(start + width / 2, row, units.size(width), ha="center", va="center", fontsize=9, color=color)
-        ax.text(nbytes + rest, row, f"  {units.size(nbytes + rest)}", va="center", fontsize=10, weight="bold", color=INK)
+        ax.text(
+            nbytes + rest, row, f"  {units.size(nbytes + rest)}", va="center", fontsize=10, weight="bold", color=INK
+        )
     ax.set(xlim=(0, 1.11 * sizes.float_total), xticks=[])
     ax.invert_yaxis()
     ax.legend(frameon=False, fontsize=9, labelcolor=MUTED, ncols=2, loc="upper left", bbox_to_anchor=(-0.01, 0.02))
-    title = f"The layers shrink {sizes.expanded / sizes.packed:.2f}×, and the model {sizes.float_total / sizes.total:.2f}×"
+    title = (
+        f"The layers shrink {sizes.expanded / sizes.packed:.2f}×, and the model {sizes.float_total / sizes.total:.2f}×"
+    )
     finish(ax, title, "", "", grid=None).spines["bottom"].set_visible(False)
     return ax
 

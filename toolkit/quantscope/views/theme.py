@@ -17,7 +17,17 @@ MARKERS = "os^Dv<>P"
 MODE_COLORS = {"runtime": PALETTE[0], "load": PALETTE[1], "unfused": PALETTE[3]}
 WIDTH = 9.0  # inches
 
-_FORWARD_ORDER = ("q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "gate_proj", "up_proj", "gate_up_proj", "down_proj")
+_FORWARD_ORDER = (
+    "q_proj",
+    "k_proj",
+    "v_proj",
+    "qkv_proj",
+    "o_proj",
+    "gate_proj",
+    "up_proj",
+    "gate_up_proj",
+    "down_proj",
+)
 
 
 def new_figure(height: float) -> Figure:

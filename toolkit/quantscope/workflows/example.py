@@ -8,6 +8,7 @@ from quantscope.checkpoints.hub import HubError
 
 EXAMPLE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLE = Path(__file__).parent.parent / "data" / "sample"
+SAMPLE_NAME = "quantscope's tiny sample"
 SAMPLE_NOTICE = (
     f"{EXAMPLE} could not be downloaded, so this is a tiny sample model bundled with quantscope. "
     "Its figures are measured, but say nothing about real models."
@@ -20,4 +21,4 @@ def example_model() -> Checkpoint:
         return open_checkpoint(EXAMPLE)
     except HubError:
         warnings.warn(SAMPLE_NOTICE, stacklevel=2)
-        return Checkpoint(SAMPLE, name="quantscope sample")
+        return Checkpoint(SAMPLE, name=SAMPLE_NAME)

@@ -1,7 +1,6 @@
 """The whole job: quantize if need be, measure, and write the page."""
 
 import logging
-import os
 import tempfile
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import torch
 
 from quantscope.analysis.divergence import MAX_TOKENS, WINDOW, compare_models
 from quantscope.analysis.error import weight_error
-from quantscope.analysis.machine import describe_machine, emulates_bfloat16
+from quantscope.analysis.machine import describe_machine, emulates_bfloat16, installed_memory
 from quantscope.analysis.scales import scale_stats
 from quantscope.analysis.size import sizes
 from quantscope.analysis.speed import tradeoff
@@ -23,7 +22,7 @@ from quantscope.models.skeleton import UnsupportedModelError
 from quantscope.models.text import TokenizerError, load_tokenizer, read_text, split_windows, text_file, tokenize
 from quantscope.views.page import render_page
 from quantscope.views.results import AS_DECLARED, WEIGHTS_ONLY, WITH_ACTIVATIONS, Quality, Results
-from quantscope.workflows.example import SAMPLE, SAMPLE_NOTICE
+from quantscope.workflows.example import SAMPLE_NAME, SAMPLE_NOTICE
 from quantscope.workflows.quantizing import quantize_checkpoint
 
 log = logging.getLogger(__name__)
@@ -63,8 +62,14 @@ def report(
             checkpoint, base = quantize_checkpoint(source, scratch, scheme), base or source
             checkpoint.name = source.name
             origin = 'Quantized for this report by rounding to nearest, with the scale rule "even".'
-        described = "quantscope's bundled English text" if text is None else file.name if file else "the given text"
-        results = _measure(checkpoint, base, origin, words, described, source.path == SAMPLE)
+        described = (
+            "the model-written English text that comes with quantscope"
+            if text is None
+            else file.name
+            if file
+            else "the given text"
+        )
+        results = _measure(checkpoint, base, origin, words, described, source.name == SAMPLE_NAME)
 
     log.info("Drawing the page")
     page = render_page(results)
@@ -137,8 +142,8 @@ def _check_memory(checkpoint: Checkpoint, base: Checkpoint) -> None:
     """Both models must fit at once. Better to say so than to be killed with nothing written."""
     split = sizes(checkpoint)
     needed = split.packed + (base.nbytes + split.total - split.packed) * 4 // base._dtype.itemsize
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None
+    installed = installed_memory()
     if installed and needed > 0.8 * installed:
         raise UnsupportedModelError(
-            f"Running both models in float32 needs {needed / 1e9:.0f} GB, and this machine has {installed / 1e9:.0f} GB."
+            f"In float32 the models need {needed / 1e9:.0f} GB, but this machine has {installed / 1e9:.0f} GB."
         )

@@ -122,7 +122,9 @@ class _Rules:
         self.default = by_type.get("Linear", config.get("global_quant_config"))
         self.overrides = _field(config, "layer_quant_config", dict)
         if pattern := next((key for key in self.overrides if key.startswith("re:")), None):
-            raise QuantscopeError(f"layer_quant_config has the regular expression {pattern!r:.60}. Only globs are read.")
+            raise QuantscopeError(
+                f"layer_quant_config has the regular expression {pattern!r:.60}. Only globs are read."
+            )
         self.excluded = {str(entry) for entry in _field(config, "exclude", list)}
         self.excluded_globs = [entry for entry in self.excluded if set(entry) & set("*?[")]
 

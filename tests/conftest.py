@@ -1,0 +1,36 @@
+import os
+import shutil
+
+import pytest
+import torch
+
+import quantscope as qs
+from support import SAMPLE
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as the kernels are defined
+os.environ["MPLBACKEND"] = "Agg"
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def quantized_sample(tmp_path_factory):
+    return qs.quantize_checkpoint(SAMPLE, tmp_path_factory.mktemp("sample"))
+
+
+@pytest.fixture
+def page():
+    """A tab in the system's Chromium."""
+    from playwright.sync_api import sync_playwright
+
+    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if path is None:
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
+        yield browser.new_page()
+        browser.close()

@@ -1,0 +1,42 @@
+import pytest
+
+import quantscope as qs
+from support import LAYER, W4A4, python, variant
+
+
+def test_help_and_import_load_no_heavy_package():
+    result = python("-X", "importtime", "-m", "quantscope", "--help")
+    loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "report" in result.stdout and "quantscope.cli" in loaded
+    assert not loaded & {"torch", "transformers", "pandas", "matplotlib", "numpy", "triton"}
+
+
+def test_every_public_name_resolves():
+    assert all(callable(getattr(qs, name)) for name in qs.__all__ if name != "__version__")
+    assert python("-m", "quantscope", "--version").stdout == f"quantscope {qs.__version__}\n"
+
+
+def test_with_no_network_the_report_opens_by_saying_that_it_is_the_sample(tmp_path):
+    result = python("-m", "quantscope", "report", cwd=tmp_path, HF_HUB_CACHE=tmp_path / "empty")
+    assert result.returncode == 0, result.stderr
+    assert "Timing the three modes" in result.stderr
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert page.index("tiny sample model") < page.index("<h1>") < page.index("Perplexity")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (None, "does not exist"),
+        ({"tensors": lambda stored: stored[f"{LAYER}.weight_scale"].fill_(255)}, f"{LAYER}: weight_scale is NaN"),
+        ({"tensors": lambda stored: stored.update({"\x1b[2J.weight": stored[f"{LAYER}.weight"] + 0})}, r"\x1b[2J: its"),
+    ],
+)
+def test_bad_input_exits_with_2_and_keeps_the_last_report(tmp_path, change, cause):
+    source = variant(W4A4, tmp_path / "model", **change) if change else tmp_path / "absent"
+    (out := tmp_path / "out.html").write_text("earlier")
+    result = python("-m", "quantscope", "report", source, "-o", out)
+    assert result.returncode == 2
+    assert cause in result.stderr.splitlines()[-1]
+    assert "Traceback" not in result.stderr and "\x1b" not in result.stderr
+    assert out.read_text() == "earlier"
