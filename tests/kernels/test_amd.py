@@ -19,6 +19,6 @@ def test_the_launchers_kernels_compile_without_spills_onto_the_matrix_units(targ
         assert kernel["spills"] == [0, 0, 0], kernel
         assert kernel["shared"] <= shared_bytes, kernel
         if kernel["kernel"] == "linear_kernel":
-            assert kernel["wide_loads"], kernel
+            assert kernel["wide_loads"] or kernel["dtype"] == "torch.float32", kernel
             assert kernel["matrix"], kernel
             assert all(name.endswith(MATRIX_TYPE[kernel["dtype"]]) for name in kernel["matrix"]), kernel

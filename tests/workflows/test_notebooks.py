@@ -34,7 +34,8 @@ def test_the_picker_redraws_and_shows_a_damaged_layers_error(tmp_path):
     damaged = "model.layers.1.mlp.up_proj"
     folder = variant(W4A4, tmp_path / "model", lambda stored: stored[f"{damaged}.weight_scale"].fill_(255))
     picker, facts, picture = qs.explore(folder, base=FLOAT).children
-    assert picker.value == LAYER and facts.value.startswith("128 × 384") and "SQNR 18." in facts.value
+    assert picker.value == LAYER and facts.value.startswith("128 × 384")
+    assert f"SQNR {qs.weight_error(W4A4, FLOAT)['sqnr_db'][0]:.2f} dB" in facts.value
     first = picture.value
     picker.value = damaged
     assert "is NaN" in facts.value and picture.layout.display == "none"
@@ -63,5 +64,5 @@ def test_lab_opens_on_the_tour(page, tmp_path, offline):
         page.get_by_role("heading", name="A tour of quantscope").first.wait_for(timeout=60_000)
         assert (tmp_path / "quantscope-notebooks" / TOUR).is_file()
     finally:
-        server.terminate()
-        server.wait(30)
+        server.kill()  # a kernel that has started ends with its parent
+        server.wait()

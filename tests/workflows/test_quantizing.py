@@ -24,14 +24,15 @@ def test_the_export_has_quarks_bytes_and_config(tmp_path):
     for key in ("weight", "input_tensors"):
         for optional in ("enable_buffer_reuse", "max_input_numel", "zero_point_type"):
             del quarks["quantization_config"]["global_quant_config"][key][optional]
-    assert ours == quarks
+    assert ours.pop("quantization_config") == quarks["quantization_config"]
+    assert ours == json.loads((FLOAT / "config.json").read_text())
 
 
 def test_a_large_model_is_sharded(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "SHARD_BYTES", 100_000)
     assert len(qs.quantize_checkpoint(FLOAT, tmp_path).layers) == 14
     shards = [load_file(path) for path in tmp_path.glob("model-*.safetensors")]
-    assert len(shards) == 4
+    assert all(sum(tensor.nbytes for tensor in shard.values()) <= 100_000 for shard in shards)
     assert_same_tensors(
         {name: t for shard in shards for name, t in shard.items()}, load_file(W4A4 / "model.safetensors")
     )

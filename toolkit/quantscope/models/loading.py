@@ -14,7 +14,7 @@ from quantscope.checkpoints.spec import LayerSpec
 from quantscope.checkpoints.tensors import FLOATS, StoredTensor
 from quantscope.errors import QuantscopeError, check_choice, some, suggest
 from quantscope.layers.linear import MODES, QuantLinear
-from quantscope.models.skeleton import UnsupportedModelError, build_skeleton, module_prefix, rebuild_buffers
+from quantscope.models.skeleton import UnsupportedModelError, build_skeleton, places, rebuild_buffers
 from quantscope.progress import track
 from quantscope_kernels.ops import check_dtype
 
@@ -60,16 +60,15 @@ def load_model(
     check_dtype(dtype)
 
     model = build_skeleton(checkpoint, dtype)
-    prefix = module_prefix(model, checkpoint)
+    paths, floats = _locate(model, checkpoint)
     for spec in checkpoint._specs.values():
-        _check_replaceable(model, prefix + spec.name, spec)
-    floats = {prefix + name: tensor for name, tensor in checkpoint._unquantized.items()}
-    slots = _match_slots(model, checkpoint, prefix, floats)
+        _check_replaceable(model, paths[spec.name], spec)
+    slots = _match_slots(model, checkpoint, set(paths.values()), floats)
     rebuild_buffers(model, device)
 
     for spec in track(checkpoint._specs.values(), "Loading", "layer"):
         layer = build_layer(spec, modes[spec.name], dtype, device, quantize_activations)
-        model.set_submodule(prefix + spec.name, layer)
+        model.set_submodule(paths[spec.name], layer)
     for slot, names in slots:
         _fill(model, slot, names, floats, device)
     _attach_configs(model, checkpoint)
@@ -106,6 +105,22 @@ def _usable(device: Device) -> torch.device:
         raise QuantscopeError(f"The device {device!r} cannot be used: {error}") from error
 
 
+def _locate(model: Any, checkpoint: Checkpoint) -> tuple[dict[str, str], dict[str, StoredTensor]]:
+    """Each quantized layer's path in the model, and the other tensors under the model's names for them."""
+    floats = checkpoint._unquantized
+    found = places(model, [*floats, *(f"{name}.weight" for name in checkpoint.layers)])
+    if converted := [key for key, place in found.items() if place.converted]:
+        kind = "a mixture of experts" if ".experts." in converted[0] else "such a model"
+        raise UnsupportedModelError(
+            f"{type(model).__name__} rearranges {some(converted, 1)} as it loads. This version can read and analyse "
+            f"the layers of {kind}, but cannot run it whole."
+        )
+    if len({place.name for place in found.values()}) < len(found):
+        raise QuantscopeError(f"{checkpoint.name} stores one tensor of the model under two names.")
+    paths = {name: found[f"{name}.weight"].name.removesuffix(".weight") for name in checkpoint.layers}
+    return paths, {found[key].name: tensor for key, tensor in floats.items()}
+
+
 def _check_replaceable(model: Any, name: str, spec: LayerSpec) -> None:
     try:
         module = model.get_submodule(name)
@@ -113,11 +128,7 @@ def _check_replaceable(model: Any, name: str, spec: LayerSpec) -> None:
         module = None
     # A subclass with its own forward, such as a router, would lose it.
     if not isinstance(module, nn.Linear) or type(module).forward is not nn.Linear.forward:
-        kind = "a mixture of experts" if ".experts." in name else "such a model"
-        raise UnsupportedModelError(
-            f"{spec.name} is not a linear layer of {type(model).__name__}. This version can read and analyse the "
-            f"layers of {kind}, but cannot run it whole."
-        )
+        raise UnsupportedModelError(f"{spec.name} is not a linear layer of {type(model).__name__}.")
     in_file, in_config = (spec.shape, spec.bias is not None), (tuple(module.weight.shape), module.bias is not None)
     if in_file != in_config:
         found, wanted = (f"{list(shape)} with {'a' if bias else 'no'} bias" for shape, bias in (in_file, in_config))
@@ -125,10 +136,9 @@ def _check_replaceable(model: Any, name: str, spec: LayerSpec) -> None:
 
 
 def _match_slots(
-    model: Any, checkpoint: Checkpoint, prefix: str, floats: dict[str, StoredTensor]
+    model: Any, checkpoint: Checkpoint, quantized: set[str], floats: dict[str, StoredTensor]
 ) -> list[tuple[Tensor, list[str]]]:
     """Each float tensor of the model with its names, which are several where it is tied. Checked against the file."""
-    quantized = {prefix + name for name in checkpoint._specs}
     state = model.state_dict(keep_vars=True)
     wanted = {name: slot for name, slot in state.items() if name.rpartition(".")[0] not in quantized}
     by_identity: dict[int, tuple[Tensor, list[str]]] = {}

@@ -1,5 +1,6 @@
 """Quantizing a float checkpoint into a new folder."""
 
+import contextlib
 from collections.abc import Iterator
 
 import torch
@@ -14,7 +15,7 @@ from quantscope.errors import QuantscopeError, check_choice
 from quantscope.files import PathLike, as_path
 from quantscope.formats.schemes import Scheme, get_scheme
 from quantscope.formats.weight import quantize
-from quantscope.models.skeleton import UnsupportedModelError, build_skeleton, module_prefix
+from quantscope.models.skeleton import UnsupportedModelError, build_skeleton, places
 from quantscope.progress import track
 
 
@@ -57,24 +58,23 @@ def _choose_layers(source: Checkpoint) -> tuple[dict[str, str], list[str]]:
     The architecture says which matrices are linear layers. Where transformers lacks it, or keeps a module under
     another name, as it does experts, the name decides.
     """
-    modules: dict[str, nn.Module] = {}
-    head = None
-    try:
+    modules: dict[str, nn.Module | None] = {}
+    head, excluded = None, set()
+    with contextlib.suppress(UnsupportedModelError):
         model = build_skeleton(source, torch.float32)
-        prefix, head = module_prefix(model, source), model.get_output_embeddings()
-        modules = {name.removeprefix(prefix): module for name, module in model.named_modules()}
-    except UnsupportedModelError:
-        pass
+        head, named = model.get_output_embeddings(), dict(model.named_modules())
+        modules = {key: named.get(to.name.rpartition(".")[0]) for key, to in places(model, source._tensors).items()}
+        excluded = {name for name, module in named.items() if module is head}  # a tied head is not in the file
 
-    chosen, excluded = {}, {name for name, module in modules.items() if module is head}
+    chosen = {}
     for name, dtype, shape in (tensor.entry for tensor in source._tensors.values()):
         if ".experts." in name and len(shape) == 3:
             raise QuantscopeError(f"{name} is a stack of experts, which this version cannot quantize.")
         if not (name.endswith(".weight") and len(shape) == 2 and dtype in FLOATS and 0 not in shape):
             continue
         layer = name.removesuffix(".weight")
-        module = modules.get(layer)
-        if is_router(layer) or layer in excluded or (module is None and is_table(layer)):
+        module = modules.get(name)
+        if is_router(layer) or (is_table(layer) if module is None else module is head):
             excluded.add(layer)
         elif module is None or isinstance(module, nn.Linear):
             chosen[name] = layer

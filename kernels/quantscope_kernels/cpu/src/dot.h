@@ -13,7 +13,8 @@ constexpr int DOT_GROUP = 16;  // weight rows whose outputs are stored together
 template <class Body>
 void for_each_row_group(const Product& p, const Body& body) {
   const int threads = p.m * p.n * p.k < (1 << 16) ? 1 : p.threads;  // less work than waking a thread
-  parallel_ranges(p.n, DOT_GROUP, threads, [&](i64 begin, i64 end) {
+  const i64 grain = round_up(ceil_div(1 << 15, p.k), DOT_GROUP);
+  parallel_ranges(p.n, grain, threads, [&](i64 begin, i64 end) {
     for (i64 row = begin; row < end; row += DOT_GROUP) body(row, std::min<i64>(DOT_GROUP, end - row));
   });
 }

@@ -39,7 +39,7 @@ void parallel_for(i64 count, int threads, const Task& task) {
 // Calls task(begin, end) on pieces that cover [0, count). Each but the last is a multiple of grain long.
 template <class Task>
 void parallel_ranges(i64 count, i64 grain, int threads, const Task& task) {
-  const i64 step = round_up(ceil_div(count, 8 * i64(threads)), grain);
+  const i64 step = round_up(ceil_div(count, 32 * i64(threads)), grain);
   if (step == 0) return;
   parallel_for(ceil_div(count, step), threads,
                [&](i64 index, int) { task(index * step, std::min(count, (index + 1) * step)); });

@@ -1,0 +1,25 @@
+# Each target installs what it needs: see scripts/install.py for where.
+PYTHON ?= python3
+# What to install where there is no torch. The tests default to the release that they are developed on.
+TORCH ?= torch
+TEST_TORCH ?= torch==2.13.0
+# More arguments for the target's command, as in: make report ARGS="path/to/model --base path/to/float"
+ARGS ?=
+
+USER_PYTHON = py="$$($(PYTHON) scripts/install.py --torch '$(TORCH)')" && "$$py"
+TEST_PYTHON = py="$$($(PYTHON) scripts/install.py --torch '$(TEST_TORCH)' test)" && "$$py"
+
+.PHONY: report lab test lint
+
+report:
+	@$(USER_PYTHON) -m quantscope report -o report.html $(ARGS)
+
+lab:
+	@$(USER_PYTHON) -m quantscope lab $(ARGS)
+
+test:
+	@$(TEST_PYTHON) -m pytest $(ARGS)
+
+lint:
+	@$(TEST_PYTHON) -m ruff check . && "$$py" -m ruff format --check . && "$$py" -m mypy && \
+		"$$py" -c "from importlinter.cli import lint_imports_command as check; check()"
