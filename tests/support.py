@@ -13,6 +13,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from quantscope.formats.activations import Activations
+from quantscope.formats.schemes import get_scheme
+from quantscope_kernels.layout import E2M1, E8M0, Layout, Packed
+
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 SAMPLE = ROOT / "toolkit/quantscope/data/sample"
@@ -22,6 +26,18 @@ LAYER = "model.layers.0.mlp.down_proj"
 MODES = ("runtime", "load", "unfused")
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 RULES = ("even", "floor", "ceil")
+EXPORTS = (
+    *(f"quark-{name}" for name in ("mxfp4-w4a4", "mxfp4-weight-only", "mxfp6-e2m3", "mxfp6-e3m2", "fp8-static-kv")),
+    *(f"quark-{name}" for name in ("fp8-per-channel-dynamic", "int4-g32-asym", "moe-mxfp4", "mllama-fp8")),
+    *(f"ct-{name}" for name in ("w4a16", "w4a16-asym-actorder", "w8a8-int8", "fp8-dynamic", "fp8-static-kv")),
+    *(f"gptq-{name}" for name in ("4bit-g32", "3bit", "2bit", "8bit-channel", "4bit-g32-actorder", "4bit-asym-v2")),
+    *("gptq-2bit-asym-v1", "ct-mxfp4", "ct-nvfp4", "modelopt-fp8", "modelopt-nvfp4"),
+    *("awq-4bit-g32", "fp8-block", "gptoss-mxfp4"),
+)
+
+
+def about(folder):
+    return json.loads((folder / "expected" / "about.json").read_text())
 
 
 def fixture(name):
@@ -73,6 +89,15 @@ def round_to_mxfp4(x, rule="even"):
 
 def random_packed(n, k):
     return torch.randint(256, (n, k // 2), dtype=torch.uint8), torch.randint(118, 126, (n, k // 32), dtype=torch.uint8)
+
+
+def mxfp4(codes, scales, width=None):
+    """As the kernels take it."""
+    return Packed(Layout(E2M1, E8M0, 1, 32, width or 2 * codes.shape[-1]), codes, scales)
+
+
+def mxfp4_rounding(rule="even"):
+    return Activations(get_scheme("mxfp4", rule)).rounding
 
 
 def assert_same(got, want):

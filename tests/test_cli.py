@@ -1,7 +1,9 @@
+import json
+
 import pytest
 
 import quantscope as qs
-from support import LAYER, W4A4, python, variant
+from support import LAYER, W4A4, fixture, python, variant
 
 
 def test_help_and_import_load_no_heavy_package():
@@ -40,3 +42,15 @@ def test_bad_input_exits_with_2_and_keeps_the_last_report(tmp_path, change, caus
     assert cause in result.stderr.splitlines()[-1]
     assert "Traceback" not in result.stderr and "\x1b" not in result.stderr
     assert out.read_text() == "earlier"
+
+
+def test_inspect_prints_text_or_json():
+    folder = fixture("gptq-4bit-g32-actorder")
+    text, as_json = (python("-m", "quantscope", "inspect", folder, *flags).stdout for flags in ([], ["--json"]))
+    found = json.loads(as_json)
+    # 4 bits, then 16 of scale and 4 of zero point for every 32, then an int32 for each of the 2,304 inputs.
+    assert found["bits_per_weight"] == pytest.approx(4 + 20 / 32 + 32 * 2304 / 393216)
+    assert (found["version"], found["dialect"], found["layers"]) == (1, "gptq", 14)
+    assert {"name": "lm_head.weight", "dtype": "BF16", "shape": [256, 128], "bytes": 65536} in found["unquantized"]
+    for words in ("int4, groups of 32", "4.81 bits", "zero points", "model.layers.*.input_layernorm.weight"):
+        assert words in text

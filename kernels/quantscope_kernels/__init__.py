@@ -1,4 +1,4 @@
-"""Kernels for MXFP4 weights, on plain tensors: see `ops`. Only `use_backend` is public.
+"""Kernels for quantized weights, on plain tensors: see `layout` and `ops`. Only `use_backend` is public.
 
 Importing this package does not import torch.
 """

@@ -15,14 +15,19 @@ from quantscope_kernels.errors import FallbackWarning, QuantscopeError
 if TYPE_CHECKING:
     from torch import Tensor, dtype
 
+    from quantscope_kernels.layout import Packed, Rounding
+
 
 class Backend(Protocol):
-    """A module with the three operations. `ops` hands it tensors that are checked, contiguous and not empty."""
+    """A module with the three operations. `ops` hands it tensors that are checked, contiguous and not empty.
+
+    The torch back end reads every layout. The others get MXFP4 only.
+    """
 
     def describe(self) -> str: ...
-    def linear(self, x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor: ...
-    def dequantize(self, codes: Tensor, scales: Tensor, dtype: dtype) -> Tensor: ...
-    def fake_quantize(self, x: Tensor, carry: int) -> Tensor: ...
+    def linear(self, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor: ...
+    def dequantize(self, weight: Packed, dtype: dtype) -> Tensor: ...
+    def fake_quantize(self, x: Tensor, rounding: Rounding, scale: Tensor | None, zero: Tensor | None) -> Tensor: ...
 
 
 _MODULES = {"native": "cpu.native", "torch": "cpu.fallback", "triton": "gpu.launch"}
@@ -37,7 +42,7 @@ _forced: ContextVar[str | None] = ContextVar("quantscope_backend", default=None)
 def use_backend(name: str) -> Iterator[None]:
     """Run every kernel in this block, in this thread, on `"native"` (C++), `"triton"` or `"torch"`.
 
-    A back end that is asked for by name never falls back to another.
+    A back end that is missing is an error. Formats that have no tuned kernel run on torch under any name.
     """
     if name not in _MODULES:
         raise QuantscopeError(f"Unknown back end {name!r}. Choose from {', '.join(_MODULES)}.")
@@ -56,6 +61,22 @@ def backend_for(tensor: Tensor) -> Backend:
     if name == "native" and not tensor.is_cpu:
         raise QuantscopeError(f"The native back end runs on the CPU, but the tensor is on {tensor.device}.")
     return _load(name)
+
+
+def torch_backend() -> Backend:
+    return _load("torch")
+
+
+def untuned_backend() -> Backend:
+    """For a fused multiply in a format that only torch reads."""
+    return torch_backend() if _forced.get() == "torch" else _torch_with_warning()
+
+
+@functools.cache
+def _torch_with_warning() -> Backend:
+    message = 'Only MXFP4 has tuned kernels. In other formats dequant="runtime" expands a tile at a time in plain torch'
+    warnings.warn(f'{message}, which is much slower than dequant="load".', FallbackWarning, stacklevel=2)
+    return torch_backend()
 
 
 @functools.cache

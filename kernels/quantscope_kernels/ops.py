@@ -1,4 +1,4 @@
-"""The three operations on the layout in `mxfp4`: checked, dispatched, differentiable and traceable.
+"""The operations on a `Packed` weight: checked, dispatched, differentiable and traceable.
 
 A call through torch's dispatcher costs more than a small layer's whole multiply. So the registered operators are
 used only where autograd or the compiler needs them, and other calls go straight to the back end.
@@ -10,31 +10,49 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from quantscope_kernels.backends import backend_for
+from quantscope_kernels.backends import backend_for, torch_backend, untuned_backend
 from quantscope_kernels.errors import QuantscopeError
-from quantscope_kernels.mxfp4 import BLOCK, BLOCK_BYTES
+from quantscope_kernels.layout import BLOCK, BLOCK_BYTES, E2M1, E8M0, Layout, Packed, Rounding
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+# A weight as an operator's arguments: the tensors of `Packed`, then its flattened layout.
+WEIGHT_SCHEMA = (
+    "Tensor codes, Tensor? scales, Tensor? zeros, Tensor? global_scale, Tensor? permutation, Tensor? groups, "
+    "SymInt[] layout"
+)
 
 
-def linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Packed, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias` for x [..., K], accumulated in float32 and rounded once to x's dtype."""
     if _is_watched(x) or (bias is not None and _is_watched(bias)):
-        return _linear_op(x, codes, scales, bias)
-    return _linear(x, codes, scales, bias)
+        return _linear_op(x, bias, *flatten(weight))
+    return _linear(x, weight, bias)
 
 
-def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """The weight [N, K], computed in float32 and rounded once."""
-    return (_dequantize_op if is_compiling() else _dequantize)(codes, scales, dtype)
+def dequantize(weight: Packed, dtype: torch.dtype) -> Tensor:
+    """The weight [N, K] or stack [E, N, K], computed in float32 and rounded once."""
+    return _dequantize_op(dtype, *flatten(weight)) if is_compiling() else _dequantize(weight, dtype)
 
 
-def fake_quantize(x: Tensor, carry: int) -> Tensor:
-    """Round x [..., K] to MXFP4 and back, under the scale rule `carry` (see `rounding.scale_bytes`).
+def fake_quantize(x: Tensor, rounding: Rounding, scale: Tensor | None = None, zero: Tensor | None = None) -> Tensor:
+    """Quantize x [..., K] and dequantize it again: see `rounding.fake_quantize`. Gradients pass straight through."""
+    if _is_watched(x):
+        return _fake_quantize_op(x, scale, zero, rounding.flatten())
+    return _fake_quantize(x, rounding, scale, zero)
 
-    A block that holds NaN or infinity becomes NaN. Gradients pass straight through.
-    """
-    return (_fake_quantize_op if _is_watched(x) else _fake_quantize)(x, carry)
+
+def is_tuned(layout: Layout) -> bool:
+    """Whether the C++ and Triton kernels read this layout."""
+    return layout[:4] == (E2M1, E8M0, 1, BLOCK)
+
+
+def flatten(weight: Packed) -> tuple[Any, ...]:
+    layout, *tensors = weight
+    return (*tensors, layout.flatten())
+
+
+def unflatten(arguments: tuple[Any, ...]) -> Packed:
+    return Packed(Layout.unflatten(arguments[-1]), *arguments[:-1])
 
 
 def check_dtype(dtype: object) -> None:
@@ -52,24 +70,28 @@ def _is_watched(x: Tensor) -> bool:
     return (x.requires_grad and torch.is_grad_enabled()) or is_compiling()
 
 
-def _weight_shape(codes: Tensor, scales: Tensor) -> tuple[int, int]:
+def _suits_tuned_kernels(weight: Packed) -> bool:
+    """They are given bare addresses, so an MXFP4 weight that is not exactly what they expect stops here."""
+    layout, codes, scales, zeros, global_scale, permutation, groups = weight
+    if not (is_tuned(layout) and zeros is global_scale is permutation is groups is None):
+        return False
     shape = scales.shape
     if (
         len(shape) != 2
         or codes.shape != (shape[0], shape[1] * BLOCK_BYTES)
-        or codes.dtype is not torch.uint8
-        or scales.dtype is not torch.uint8
+        or layout.width != shape[1] * BLOCK
+        or not (codes.dtype is scales.dtype is torch.uint8 and codes.is_contiguous() and scales.is_contiguous())
         or codes.device != scales.device
     ):
         found = " and ".join(f"{t.dtype} {list(t.shape)} on {t.device}" for t in (codes, scales))
-        raise QuantscopeError(f"Expected uint8 codes [N, K/2] and scales [N, K/32] on one device, but found {found}.")
-    return shape[0], shape[1] * BLOCK
+        raise QuantscopeError(f"Expected contiguous uint8 codes [N, K/2] and scales [N, K/32], but found {found}.")
+    return True
 
 
-def _linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    n, k = _weight_shape(codes, scales)
-    device = codes.device
-    check_input(x, k, device)
+def _linear(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    backend = backend_for(x) if _suits_tuned_kernels(weight) else untuned_backend()
+    n, device = weight.codes.shape[0], weight.codes.device
+    check_input(x, weight.layout.width, device)
     if bias is not None:
         if bias.shape != (n,) or bias.device != device:
             raise QuantscopeError(f"Expected a bias [{n}] on {device}, but found {list(bias.shape)} on {bias.device}.")
@@ -77,42 +99,67 @@ def _linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Te
     if n == 0 or x.numel() == 0:
         empty_sum = x.new_zeros((*x.shape[:-1], n))
         return empty_sum if bias is None else empty_sum + bias
-    return backend_for(x).linear(x.contiguous(), codes.contiguous(), scales.contiguous(), bias)
+    return backend.linear(x.contiguous(), weight, bias)
 
 
-def _dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    shape = _weight_shape(codes, scales)
+def _dequantize(weight: Packed, dtype: torch.dtype) -> Tensor:
     check_dtype(dtype)
-    if 0 in shape:
-        return codes.new_empty(shape, dtype=dtype)
-    return backend_for(codes).dequantize(codes.contiguous(), scales.contiguous(), dtype)
+    if weight.codes.ndim == 2 and weight.codes.numel():
+        return (backend_for(weight.codes) if _suits_tuned_kernels(weight) else torch_backend()).dequantize(
+            weight, dtype
+        )
+    out = _empty_weight(dtype, *flatten(weight))
+    for index in range(len(out) if out.numel() else 0):
+        out[index] = _dequantize(weight.expert(index), dtype)
+    return out
 
 
-def _fake_quantize(x: Tensor, carry: int) -> Tensor:
+def _fake_quantize(x: Tensor, rounding: Rounding, scale: Tensor | None, zero: Tensor | None) -> Tensor:
     check_dtype(x.dtype)
-    if x.ndim == 0 or x.shape[-1] % BLOCK:
-        raise QuantscopeError(f"MXFP4 needs a width that {BLOCK} divides, but the input has shape {list(x.shape)}.")
-    return backend_for(x).fake_quantize(x.contiguous(), carry) if x.numel() else x.new_empty(x.shape)
+    if x.ndim == 0:
+        raise QuantscopeError("Expected an input with at least one dimension, but found a scalar.")
+    if x.numel() == 0:
+        return x.new_empty(x.shape)
+    tuned = rounding[:3] == (E2M1, E8M0, BLOCK) and x.shape[-1] % BLOCK == 0
+    return (backend_for(x) if tuned else torch_backend()).fake_quantize(x.contiguous(), rounding, scale, zero)
 
 
-def _save_weight(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:3])
+def _empty_weight(dtype: torch.dtype, *weight: Any) -> Tensor:
+    packed = unflatten(weight)
+    return packed.codes.new_empty((*packed.codes.shape[:-1], packed.layout.width), dtype=dtype)
+
+
+def save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    """Keeps all but the first of an operator's arguments, none of which is ever written to."""
+    ctx.arguments = inputs[1:]
 
 
 def _linear_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    codes, scales = ctx.saved_tensors
-    needs_x, needs_bias = ctx.needs_input_grad[0], any(ctx.needs_input_grad[3:])
-    grad_x = grad @ _dequantize_op(codes, scales, grad.dtype) if needs_x else None
-    return grad_x, None, None, grad.sum_to_size(len(codes)) if needs_bias else None
+    bias, *weight = ctx.arguments
+    grad_x = grad @ _dequantize_op(grad.dtype, *weight) if ctx.needs_input_grad[0] else None
+    grad_bias = grad.sum_to_size(bias.shape) if ctx.needs_input_grad[1] else None
+    return grad_x, grad_bias, *[None] * len(weight)
 
 
-_linear_op = torch.library.custom_op("quantscope::mxfp4_linear", _linear, mutates_args=())
-_linear_op.register_fake(lambda x, codes, scales, bias: x.new_empty((*x.shape[:-1], codes.shape[0])))
-_linear_op.register_autograd(_linear_gradients, setup_context=_save_weight)
+def define(name: str, arguments: str, function: Any) -> Any:
+    return torch.library.custom_op(f"quantscope::{name}", function, mutates_args=(), schema=f"({arguments}) -> Tensor")
 
-_dequantize_op = torch.library.custom_op("quantscope::mxfp4_dequantize", _dequantize, mutates_args=())
-_dequantize_op.register_fake(lambda codes, _, dtype: codes.new_empty((codes.shape[0], 2 * codes.shape[1]), dtype=dtype))
 
-_fake_quantize_op = torch.library.custom_op("quantscope::mxfp4_fake_quantize", _fake_quantize, mutates_args=())
-_fake_quantize_op.register_fake(lambda x, carry: x.new_empty(x.shape))
-_fake_quantize_op.register_autograd(lambda ctx, grad: (grad, None))
+_linear_op = define(
+    "linear", f"Tensor x, Tensor? bias, {WEIGHT_SCHEMA}", lambda x, bias, *weight: _linear(x, unflatten(weight), bias)
+)
+_linear_op.register_fake(lambda x, bias, codes, *_: x.new_empty((*x.shape[:-1], codes.shape[0])))
+_linear_op.register_autograd(_linear_gradients, setup_context=save_weight)
+
+_dequantize_op = define(
+    "dequantize", f"ScalarType dtype, {WEIGHT_SCHEMA}", lambda dtype, *weight: _dequantize(unflatten(weight), dtype)
+)
+_dequantize_op.register_fake(_empty_weight)
+
+_fake_quantize_op = define(
+    "fake_quantize",
+    "Tensor x, Tensor? scale, Tensor? zero, SymInt[] rounding",
+    lambda x, scale, zero, rounding: _fake_quantize(x, Rounding.unflatten(rounding), scale, zero),
+)
+_fake_quantize_op.register_fake(lambda x, *_: x.new_empty(x.shape))
+_fake_quantize_op.register_autograd(lambda ctx, grad: (grad, None, None, None))

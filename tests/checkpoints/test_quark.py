@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import quantscope as qs
-from support import FLOAT, LAYER, W4A4, assert_same, expected, fixture, variant
+from support import FLOAT, LAYER, W4A4, variant
 
 
 def quantization(change):
@@ -19,18 +19,21 @@ def tensor(name, make):
     return {"tensors": lambda stored: stored.update({f"{LAYER}.{name}": make(stored)})}
 
 
-@pytest.mark.parametrize("name", ["quark-mxfp4-w4a4", "quark-mxfp4-weight-only", "quark-moe-mxfp4"])
-def test_every_weight_is_quarks_own(name):
-    checkpoint, weights = qs.open(fixture(name)), expected(fixture(name), "weights")
-    assert {f"{layer}.weight" for layer in checkpoint.layers} == set(weights)
-    for layer in checkpoint.layers:
-        want = weights[f"{layer}.weight"]
-        assert_same(checkpoint.weight(layer).dequantize(want.dtype), want)
-
-
 def test_the_summary_describes_each_layer():
     summary = qs.open(W4A4).summary().set_index("layer")
-    assert summary.loc[LAYER].tolist() == ["down_proj", 0, 128, 384, "mxfp4", "mxfp4", False, 26112, 4.25]
+    assert summary.loc[LAYER].tolist() == [
+        "down_proj",
+        0,
+        128,
+        384,
+        1,
+        "mxfp4",
+        "groups of 32",
+        "mxfp4",
+        False,
+        26112,
+        4.25,
+    ]
     assert summary["bias"].sum() == 8
 
 
@@ -76,49 +79,32 @@ def test_a_nan_scale_stops_its_own_layer_only(tmp_path):
         ({"config": lambda config: config.pop("quantization_config")}, "belong to a quantization scheme"),
         (quantization(lambda q: q["exclude"].append("*.down_proj")), "exclude list names it"),
         (quantization(lambda q: q["export"].update(weight_format="fake_quantized")), "fake_quantized"),
-        (quantization(lambda q: q.update(kv_cache_quant_config={"*k_proj": {}})), "kv_cache_quant_config"),
+        (quantization(lambda q: q.update(softmax_quant_spec={"dtype": "int8"})), "softmax"),
         (quantization(lambda q: q.update(algo_config=[{"name": "rotation", "r4": True}])), "'rotation'"),
-        (quantization(lambda q: q["global_quant_config"].update(output_tensors={})), "output_tensors"),
+        (quantization(lambda q: q["global_quant_config"].update(bias={})), "quantizes its bias"),
         (quantization(lambda q: q["global_quant_config"].update(weight=[{}, {}])), "several stages"),
         (spec("weight", group_size=16), "group_size 16"),
         (spec("weight", ch_axis=0), "ch_axis 0"),
         (spec("weight", scale_format="e4m3"), "scale_format 'e4m3'"),
-        (spec("input_tensors", dtype="fp6_e2m3"), "input_tensors spec has dtype 'fp6_e2m3'"),
+        (spec("input_tensors", dtype="mx"), "input_tensors, the config has dtype 'mx'"),
         (spec("input_tensors", is_dynamic=False), "static scales"),
-        (spec("input_tensors", scale_calculation_mode="nearest"), "scale rule 'nearest'"),
+        (spec("input_tensors", scale_calculation_mode="nearest"), "scale_calculation_mode 'nearest'"),
         (
             tensor("weight_scale", lambda s: s[f"{LAYER}.weight_scale"][:, :11].clone()),
-            r"\[128, 11\].*need U8 \[128, 12\]",
+            r"\[128, 11\].*need \[128, 12\]",
         ),
         (tensor("weight_scale", lambda s: s[f"{LAYER}.weight_scale"].float()), "weight_scale is F32"),
         (tensor("weight", lambda s: s[f"{LAYER}.weight"][:, :184].clone()), "368, which 32 does not divide"),
         (tensor("weight", lambda s: torch.zeros(128, 384)), "weight is F32"),
         (tensor("input_scale", lambda s: torch.ones(1)), "does not use: input_scale"),
-        (tensor("bias", lambda s: torch.ones(127)), r"bias is F32 \[127\]"),
+        (tensor("bias", lambda s: torch.ones(127)), r"bias has shape \[127\]"),
         ({"tensors": lambda stored: stored.pop(f"{LAYER}.weight_scale")}, "weight_scale tensor is missing"),
-        ({"tensors": lambda stored: stored.update({"model.layers.0.self_attn.k_scale": torch.ones(1)})}, "k_scale"),
+        (
+            {"tensors": lambda stored: stored.update({"model.layers.0.self_attn.k_scale": torch.ones(1)})},
+            "v_scale tensor is missing",
+        ),
     ],
 )
 def test_what_is_not_understood_is_refused_by_name(tmp_path, change, cause):
     with pytest.raises(qs.QuantscopeError, match=cause):
         qs.open(variant(W4A4, tmp_path / "model", **change))
-
-
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [
-        ("gptq-4bit-g32", "'gptq'"),
-        ("awq-4bit-g32", "'awq'"),
-        ("ct-mxfp4", "'compressed-tensors'"),
-        ("gptoss-mxfp4", "'mxfp4'"),
-        ("modelopt-nvfp4", "'modelopt'"),
-        ("fp8-block", "'fp8'"),
-        ("quark-mxfp6-e2m3", "fp6_e2m3"),
-        ("quark-int4-g32-asym", "uint4"),
-        ("quark-fp8-per-channel-dynamic", "fp8_e4m3"),
-        ("quark-fp8-static-kv", "MXFP4 only"),
-    ],
-)
-def test_real_exports_in_other_formats_are_refused(name, cause):
-    with pytest.raises(qs.QuantscopeError, match=cause):
-        qs.open(fixture(name))

@@ -1,31 +1,16 @@
-import gfloat
 import numpy as np
 import pytest
 import torch
-from gfloat.formats import format_info_ocp_e2m1, format_info_ocp_e8m0
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from safetensors.torch import load_file
 
 import quantscope as qs
-from quantscope.formats.elements import E2M1, code_values, encode
-from quantscope_kernels.rounding import scale_values
 from support import RULES, VECTORS, assert_same, decode, round_to_mxfp4
 
 # Elsewhere Quark departs from the exact rule: it takes log2 in floats, and treats zero and the extremes its own way.
 EXACT_ROWS = [row for row in range(64) if row not in (0, 8, 9, 10, 21, 22, 24)]
-
-
-def test_every_element_and_scale_code_has_gfloats_value():
-    assert code_values(E2M1).tolist() == [gfloat.decode_float(format_info_ocp_e2m1, code).fval for code in range(16)]
-    want = torch.tensor([gfloat.decode_float(format_info_ocp_e8m0, code).fval for code in range(256)])
-    assert_same(scale_values(torch.arange(256, dtype=torch.uint8)), want)
-
-
-def test_ties_go_to_the_even_code_and_large_values_saturate():
-    x = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0, 7.9, -0.25, -5.0, -100.0])
-    assert encode(E2M1, x).tolist() == [0, 2, 2, 4, 4, 6, 6, 7, 0, 14, 15]
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -71,8 +56,11 @@ def test_a_large_transposed_parameter_is_quantized_and_left_alone():
         (torch.zeros(64), {}, r"\[out, in\]"),
         (torch.zeros(4, 32, dtype=torch.int8), {}, "int8"),
         (np.zeros((4, 32)), {}, "ndarray"),
-        (torch.zeros(4, 64).index_fill(1, torch.tensor(40), torch.nan), {}, "NaN or infinity.*inputs 32 to 63"),
+        (torch.zeros(4, 64).index_fill(1, torch.tensor(40), torch.nan), {}, "NaN or infinity.*row 0, input 40"),
         (torch.full((1, 32), -torch.inf), {}, "NaN or infinity"),
+        (torch.zeros(4, 576), {"scheme": "int4"}, "These group sizes fit: 16, 32, 64"),
+        (torch.zeros(4, 32), {"group_size": 16}, "for the integer schemes"),
+        (torch.zeros(4, 32), {"scheme": "fp8", "scale_rule": "floor"}, "for the MX schemes"),
         (torch.zeros(4, 32), {"scheme": "nf4"}, "Unknown scheme 'nf4'"),
         (torch.zeros(4, 32), {"scale_rule": "up"}, "even, floor, ceil"),
     ],

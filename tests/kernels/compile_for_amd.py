@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from quantscope_kernels import ops, use_backend
 from quantscope_kernels.gpu import launch
+from support import mxfp4, mxfp4_rounding
 
 target = sys.argv[1]
 facts = []
@@ -48,7 +49,7 @@ with use_backend("triton"):
     for dtype in ops.DTYPES:
         for rows in (1, 64, 1024):
             bias = torch.empty(14336, dtype=dtype) if rows == 64 else None
-            ops.linear(torch.empty(rows, 4096, dtype=dtype), codes, scales, bias)
-        ops.dequantize(codes, scales, dtype)
-        ops.fake_quantize(torch.empty(64, 4096, dtype=dtype), 1 << 21)
+            ops.linear(torch.empty(rows, 4096, dtype=dtype), mxfp4(codes, scales), bias)
+        ops.dequantize(mxfp4(codes, scales), dtype)
+        ops.fake_quantize(torch.empty(64, 4096, dtype=dtype), mxfp4_rounding())
 print(json.dumps(facts))

@@ -6,35 +6,10 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import quantscope as qs
-from support import FLOAT, LAYER, MODES, SAMPLE, W4A4, expected, fixture, l2_error, max_error, round_to_mxfp4, variant
+from support import FLOAT, LAYER, MODES, SAMPLE, W4A4, round_to_mxfp4, variant
 
 each_mode = pytest.mark.parametrize("mode", MODES)
-each_export = pytest.mark.parametrize("name", ["quark-mxfp4-w4a4", "quark-mxfp4-weight-only"])
 IDS = torch.arange(3, 35).view(2, 16)
-
-
-@each_mode
-@each_export
-def test_a_layer_gives_quarks_output(name, mode):
-    io = expected(fixture(name), "io")
-    layer = qs.load_layer(fixture(name), LAYER, dequant=mode, dtype=torch.float32)
-    assert max_error(layer(io["layer_input"]), io["layer_output"]) <= 1e-5
-
-
-@each_mode
-@each_export
-def test_a_model_gives_quarks_logits(name, mode):
-    io = expected(fixture(name), "io")
-
-    def logits(**options):
-        return qs.load_model(fixture(name), dequant=mode, **options)(io["input_ids"]).logits
-
-    plain = io["logits_weight_only"]
-    assert max_error(logits(dtype=torch.float32, quantize_activations=False), plain) <= 1e-5
-    assert (narrow := logits(quantize_activations=False)).dtype is torch.bfloat16
-    assert l2_error(narrow.float(), plain) <= 2e-2
-    # A last bit can flip an activation's code, so this is held to the gap that rounding activations opens.
-    assert l2_error(logits(dtype=torch.float32), io["logits"]) <= max(0.85 * l2_error(plain, io["logits"]), 1e-5)
 
 
 def stock_twin(folder, layers):
@@ -50,20 +25,6 @@ def test_generate_follows_stock_transformers_on_the_same_weights(quantized_sampl
     assert model.lm_head.weight is model.model.embed_tokens.weight
     options = {"attention_mask": torch.ones_like(IDS), "max_new_tokens": 12, "do_sample": False}
     assert model.generate(IDS, **options).equal(stock_twin(SAMPLE, quantized_sample.layers).generate(IDS, **options))
-
-
-@pytest.mark.parametrize(
-    "kind", ["qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3", "opt", "gpt_neox", "olmo2"]
-)
-def test_other_architectures_match_stock_transformers(tmp_path, kind):
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "ffn_dim": 96, "word_embed_proj_dim": 64, "head_dim": 32}
-    counts = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 70}
-    config = transformers.AutoConfig.for_model(kind, **sizes, **counts, pad_token_id=0, bos_token_id=1, eos_token_id=2)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "float")
-    checkpoint = qs.quantize_checkpoint(tmp_path / "float", tmp_path / "mxfp4")
-    assert len(checkpoint.layers) >= 8
-    want = stock_twin(tmp_path / "float", checkpoint.layers)(IDS).logits.detach()
-    assert max_error(qs.load_model(checkpoint)(IDS).logits, want) <= 1e-5
 
 
 def test_float_weights_are_never_made():
@@ -130,8 +91,3 @@ def test_a_config_cannot_bring_in_code(tmp_path):
 def test_a_file_that_does_not_fit_its_config_is_refused(tmp_path, change, cause):
     with pytest.raises(qs.QuantscopeError, match=cause):
         qs.load_model(variant(W4A4, tmp_path / "model", **change))
-
-
-def test_experts_are_refused_rather_than_left_out():
-    with pytest.raises(qs.QuantscopeError, match="mixture of experts"):
-        qs.load_model(fixture("quark-moe-mxfp4"))

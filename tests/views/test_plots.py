@@ -50,7 +50,7 @@ def test_each_column_of_the_scale_plot_is_one_whole_layer(ax):
 def test_one_outlier_survives_in_the_map_of_a_large_layer(ax):
     scales = np.zeros((14336, 128), np.float32)
     scales[7001, 99] = 9
-    assert plot_scale_map(scales, 32, ax).images[0].get_array().max() == 9
+    assert plot_scale_map(scales, (14336, 4096), ax).images[0].get_array().max() == 9
 
 
 @pytest.mark.parametrize("plot", [qs.plot_error, qs.plot_scales, qs.plot_tradeoff])

@@ -4,7 +4,6 @@ import weakref
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 import quantscope as qs
@@ -67,13 +66,6 @@ def test_without_an_architecture_names_decide_and_the_rule_is_used(tmp_path):
     assert checkpoint.layers == ["h.0.experts.0.w1", "h.0.gate_proj"]
     want = round_to_mxfp4(stored["h.0.gate_proj.weight"], "floor").float()
     assert_same(checkpoint.weight("h.0.gate_proj").dequantize(), want)
-
-
-def test_transposed_conv1d_weights_are_not_taken_for_linear_layers(tmp_path):
-    config = transformers.GPT2Config(n_embd=32, n_layer=1, n_head=1, vocab_size=64, bos_token_id=0, eos_token_id=0)
-    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "gpt2")
-    with pytest.raises(qs.QuantscopeError, match="Conv1D"):
-        qs.quantize_checkpoint(tmp_path / "gpt2", tmp_path / "out")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 import quantscope as qs
 from quantscope.analysis import speed
 from quantscope.workflows import reporting
-from support import FLOAT, LAYER, SAMPLE, W4A4, fixture, variant
+from support import EXPORTS, FLOAT, LAYER, SAMPLE, W4A4, about, expected, fixture, variant
 
 TEXT = "A function is an object that can be called. " * 20
 
@@ -52,8 +52,15 @@ def test_models_too_large_to_run_still_get_a_report(words, monkeypatch):
     assert "are left out. In float32 the models need" in words(SAMPLE)
 
 
-def test_experts_get_a_report(words):
-    assert "32 quantized layers" in words(fixture("quark-moe-mxfp4"))
+@pytest.mark.parametrize("name", EXPORTS)
+def test_every_export_gets_a_report_with_no_false_alarm(words, name):
+    folder = fixture(name)
+    base = FLOAT if about(folder).get("base") == "llama-float" else None
+    shown = words(folder, base=base)
+    assert f"Its {len(expected(folder, 'weights'))} quantized layers" in shown
+    assert "does not explain" not in shown and not re.search(r"\b(nan|NaN|None)\b", shown)
+    assert ("overstates" in shown) == name.startswith("awq")
+    assert ("no tuned kernel" in shown) == ("mxfp4" not in name)
 
 
 def test_a_wrongly_packed_layer_is_the_first_finding(words, tmp_path):

@@ -16,9 +16,14 @@ if TYPE_CHECKING:
     from quantscope.analysis.scales import scale_stats
     from quantscope.analysis.speed import tradeoff
     from quantscope.checkpoints.checkpoint import Checkpoint, open
-    from quantscope.formats.weight import QuantizedWeight, quantize
+    from quantscope.formats.nearest import quantize
+    from quantscope.formats.weight import QuantizedWeight
+    from quantscope.layers.experts import QuantExperts, StackedQuantLinear
+    from quantscope.layers.fused import CrossAttentionQKV, FusedQuantLinear
     from quantscope.layers.linear import QuantLinear
-    from quantscope.models.loading import load_layer, load_model
+    from quantscope.layers.modes import set_dequant
+    from quantscope.models.building import load_layer
+    from quantscope.models.loading import load_model
     from quantscope.views.error import plot_error
     from quantscope.views.scales import plot_scales
     from quantscope.views.speed import plot_tradeoff
@@ -30,10 +35,14 @@ if TYPE_CHECKING:
 __all__ = [
     "Checkpoint",
     "Comparison",
+    "CrossAttentionQKV",
     "FallbackWarning",
+    "FusedQuantLinear",
+    "QuantExperts",
     "QuantLinear",
     "QuantizedWeight",
     "QuantscopeError",
+    "StackedQuantLinear",
     "__version__",
     "compare",
     "example_model",
@@ -48,6 +57,7 @@ __all__ = [
     "quantize_checkpoint",
     "report",
     "scale_stats",
+    "set_dequant",
     "tradeoff",
     "weight_error",
 ]
@@ -58,9 +68,14 @@ _HOMES = {
     "analysis.scales": ("scale_stats",),
     "analysis.speed": ("tradeoff",),
     "checkpoints.checkpoint": ("Checkpoint", "open"),
-    "formats.weight": ("QuantizedWeight", "quantize"),
+    "formats.weight": ("QuantizedWeight",),
+    "formats.nearest": ("quantize",),
+    "layers.experts": ("QuantExperts", "StackedQuantLinear"),
+    "layers.fused": ("CrossAttentionQKV", "FusedQuantLinear"),
+    "layers.modes": ("set_dequant",),
+    "models.building": ("load_layer",),
     "layers.linear": ("QuantLinear",),
-    "models.loading": ("load_layer", "load_model"),
+    "models.loading": ("load_model",),
     "views.error": ("plot_error",),
     "views.scales": ("plot_scales",),
     "views.speed": ("plot_tradeoff",),

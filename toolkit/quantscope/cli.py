@@ -1,5 +1,6 @@
 """The `quantscope` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import json
 import logging
 import os
 import signal
@@ -48,6 +49,20 @@ def report(
     checkpoint = example.example_model() if source is None else source
     written = reporting.report(checkpoint, output, base=base, scheme=scheme, text=text)
     typer.echo(f"Wrote {printable(str(written))}")
+
+
+@app.command()
+def inspect(
+    source: Annotated[str, typer.Argument(help="A folder, a .safetensors file or a Hub id.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Say what is in a checkpoint, from its headers: schemes, bits, bytes, and what is left in float."""
+    from quantscope.analysis.contents import contents
+    from quantscope.checkpoints.checkpoint import open_checkpoint
+    from quantscope.views.terminal import format_contents
+
+    found = contents(open_checkpoint(source))
+    typer.echo(json.dumps(found, indent=2) if as_json else format_contents(found))
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})

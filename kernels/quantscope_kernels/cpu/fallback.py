@@ -1,63 +1,98 @@
-"""The operations in plain torch, for any device. Slow, but memory stays bounded: one tile is expanded at a time."""
+"""The operations in plain torch, for any layout on any device. Slow, but only one tile is expanded at a time."""
 
-import functools
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from quantscope_kernels.mxfp4 import BLOCK, MAGNITUDES
-from quantscope_kernels.rounding import round_elements, scale_bytes, scale_values
+from quantscope_kernels.codes import decode, decode_scales
+from quantscope_kernels.layout import Packed
+from quantscope_kernels.rounding import fake_quantize
+
+__all__ = ["dequantize", "describe", "fake_quantize", "linear"]
 
 TILE_WEIGHTS = 1 << 19
 
 
 def describe() -> str:
-    return "torch fallback (slow)"
+    return "plain torch, a tile at a time (slow)"
 
 
-def linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    return linear_by_tiles(x, codes, scales, bias, dequantize, TILE_WEIGHTS)
+def linear(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    if weight.permutation is not None:
+        x = x.index_select(-1, weight.permutation)
+    return linear_by_tiles(x, weight, bias, lambda rows: _expand(weight, rows).to(x.dtype), TILE_WEIGHTS)
 
 
 def linear_by_tiles(
-    x: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    expand: Callable[[Tensor, Tensor, torch.dtype], Tensor],
-    tile_weights: int,
+    x: Tensor, weight: Packed, bias: Tensor | None, expand: Callable[[slice], Tensor], tile_weights: int
 ) -> Tensor:
     """Torch's dense multiply on a few rows of the weight at a time."""
-    y = x.new_empty((*x.shape[:-1], len(codes)))
-    for rows in _tiles(codes, tile_weights):
-        tile = expand(codes[rows], scales[rows], x.dtype)
-        y[..., rows] = torch.nn.functional.linear(x, tile, None if bias is None else bias[rows])
+    y = x.new_empty((*x.shape[:-1], len(weight.codes)))
+    for rows in tiles(weight, tile_weights):
+        y[..., rows] = torch.nn.functional.linear(x, expand(rows), None if bias is None else bias[rows])
     return y
 
 
-def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    out = codes.new_empty((*scales.shape, BLOCK), dtype=dtype)
-    for rows in _tiles(codes, TILE_WEIGHTS):
-        elements = _pairs(codes.device).index_select(0, codes[rows].flatten().int())
-        out[rows] = elements.view(out[rows].shape).mul_(scale_values(scales[rows]).unsqueeze(-1))
-    return out.flatten(1)
+def dequantize(weight: Packed, dtype: torch.dtype) -> Tensor:
+    out = weight.codes.new_empty((len(weight.codes), weight.layout.width), dtype=dtype)
+    for rows in tiles(weight):
+        out[rows] = in_input_order(weight, _expand(weight, rows))
+    return out
 
 
-def fake_quantize(x: Tensor, carry: int) -> Tensor:
-    blocks = x.float().view(-1, BLOCK)
-    scales = scale_values(scale_bytes(blocks, carry, emax=2)).unsqueeze(-1)
-    elements = round_elements(blocks / scales, mantissa_bits=1, emin=0, largest=MAGNITUDES[-1])
-    return elements.mul_(scales).to(x.dtype).view(x.shape)
+def tiles(weight: Packed, tile_weights: int = TILE_WEIGHTS) -> Iterator[slice]:
+    height, step = len(weight.codes), max(1, tile_weights // max(1, weight.layout.width))
+    return (slice(start, min(start + step, height)) for start in range(0, height, step))
 
 
-def _tiles(codes: Tensor, tile_weights: int) -> Iterator[slice]:
-    step = max(1, tile_weights // (2 * codes.shape[1]))
-    return (slice(start, start + step) for start in range(0, len(codes), step))
+def block_scales(weight: Packed, scales: Tensor) -> Tensor:
+    """Some of the weight's scales in float32, with the global scale applied."""
+    values = decode_scales(scales, weight.layout.scale_format)
+    if weight.global_scale is None:
+        return values
+    outer = weight.global_scale.view(torch.float32)
+    return values.div_(outer) if weight.layout.global_divides else values.mul_(outer)
 
 
-@functools.cache
-def _pairs(device: torch.device) -> Tensor:
-    """The two elements in each byte: [256, 2]."""
-    values = [*MAGNITUDES, *(-magnitude for magnitude in MAGNITUDES)]
-    return torch.tensor([(low, high) for high in values for low in values], dtype=torch.float32, device=device)
+def unscaled(weight: Packed, rows: slice) -> Tensor:
+    """`element - zero` for some rows, in the stored order of the columns."""
+    elements = decode(weight.layout.element, weight.codes[rows], weight.layout.width)
+    if weight.zeros is not None:
+        _apply_by_block(weight, elements, _of_rows(weight, weight.zeros, rows).float(), Tensor.sub_)
+    return elements
+
+
+def in_input_order(weight: Packed, stored: Tensor) -> Tensor:
+    if weight.permutation is None:
+        return stored
+    return torch.empty_like(stored).index_copy_(1, weight.permutation.long(), stored)
+
+
+def column_blocks(weight: Packed) -> Tensor:
+    """The block of each stored column."""
+    if weight.groups is not None:
+        return weight.groups
+    return torch.arange(weight.layout.width, device=weight.codes.device) // weight.layout.block_columns
+
+
+def _expand(weight: Packed, rows: slice) -> Tensor:
+    values = unscaled(weight, rows)
+    _apply_by_block(weight, values, block_scales(weight, _of_rows(weight, weight.scales, rows)), Tensor.mul_)
+    return values
+
+
+def _of_rows(weight: Packed, by_block: Tensor, rows: slice) -> Tensor:
+    if weight.layout.block_rows == 1:
+        return by_block[rows]
+    return by_block[torch.arange(rows.start, rows.stop, device=by_block.device) // weight.layout.block_rows]
+
+
+def _apply_by_block(
+    weight: Packed, values: Tensor, by_block: Tensor, apply: Callable[[Tensor, Tensor], Tensor]
+) -> None:
+    columns = weight.layout.block_columns
+    if weight.groups is None and weight.layout.width % columns == 0:
+        apply(values.unflatten(1, (-1, columns)), by_block.unsqueeze(-1))
+    else:
+        apply(values, by_block.index_select(1, column_blocks(weight)))

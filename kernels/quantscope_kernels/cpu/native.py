@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, get_num_threads
 
 from quantscope_kernels.cpu import fallback, loader
-from quantscope_kernels.mxfp4 import BLOCK
+from quantscope_kernels.layout import BLOCK, Packed, Rounding
 
 instruction_set, module = loader.load_fastest()
 
@@ -17,11 +17,14 @@ def describe() -> str:
     return f"C++, {loader.INSTRUCTION_SETS[instruction_set][0]}"
 
 
-def linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    codes, scales = weight.codes, weight.scales
     *leading, k = x.shape
     m, n = x.numel() // k, codes.shape[0]
     if m >= matrix_unit_rows and x.dtype is torch.bfloat16:
-        return fallback.linear_by_tiles(x, codes, scales, bias, dequantize, tile_weights=1 << 21)
+        return fallback.linear_by_tiles(
+            x, weight, bias, lambda rows: dequantize(weight.map(lambda t: t[rows]), x.dtype), 1 << 21
+        )
     y = x.new_empty((*leading, n))
     addresses = x.data_ptr(), codes.data_ptr(), scales.data_ptr(), 0 if bias is None else bias.data_ptr(), y.data_ptr()
     arguments = (*addresses, m, n, k, _DTYPES[x.dtype], get_num_threads())
@@ -31,14 +34,15 @@ def linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Ten
     return y
 
 
-def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+def dequantize(weight: Packed, dtype: torch.dtype) -> Tensor:
+    codes, scales = weight.codes, weight.scales
     out = codes.new_empty((codes.shape[0], 2 * codes.shape[1]), dtype=dtype)
     addresses = codes.data_ptr(), scales.data_ptr(), out.data_ptr()
     module.dequantize(*addresses, scales.numel(), _DTYPES[dtype], get_num_threads())
     return out
 
 
-def fake_quantize(x: Tensor, carry: int) -> Tensor:
-    out = torch.empty_like(x)
+def fake_quantize(x: Tensor, rounding: Rounding, scale: Tensor | None, zero: Tensor | None) -> Tensor:
+    out, carry = torch.empty_like(x), rounding.carry
     module.fake_quantize(x.data_ptr(), out.data_ptr(), x.numel() // BLOCK, _DTYPES[x.dtype], carry, get_num_threads())
     return out

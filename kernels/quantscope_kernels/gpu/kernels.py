@@ -1,4 +1,4 @@
-"""The three MXFP4 kernels. All tensors are contiguous, in the layout that `quantscope_kernels.mxfp4` describes.
+"""The three MXFP4 kernels. All tensors are contiguous, as `quantscope_kernels.layout` describes them.
 
 A tile's first element is found in 64 bits and offsets within it in 32, so tensors may pass 2^31 elements.
 Masked scales load as 0, not as whatever lies past the end: byte 255 is NaN, and NaN times zero is NaN.

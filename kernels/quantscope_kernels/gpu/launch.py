@@ -12,7 +12,7 @@ from torch import Tensor
 
 from quantscope_kernels.errors import QuantscopeError
 from quantscope_kernels.gpu.kernels import dequantize_kernel, fake_quantize_kernel, linear_kernel
-from quantscope_kernels.mxfp4 import BLOCK
+from quantscope_kernels.layout import BLOCK, Packed, Rounding
 
 INTERPRETED = not isinstance(linear_kernel, triton.JITFunction)
 BLOCKS_PER_PROGRAM = 128
@@ -39,7 +39,8 @@ def choose_tile(rows: int, dtype: torch.dtype) -> Tile:
     return Tile(64, 64, 128, 4) if rows <= 64 else Tile(128, 128, 64, 8)
 
 
-def linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    codes, scales = weight.codes, weight.scales
     n, blocks = scales.shape
     m = x.numel() // x.shape[-1]
     y = x.new_empty((*x.shape[:-1], n))
@@ -50,15 +51,16 @@ def linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Ten
     return y
 
 
-def dequantize(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+def dequantize(weight: Packed, dtype: torch.dtype) -> Tensor:
+    codes, scales = weight.codes, weight.scales
     out = codes.new_empty((codes.shape[0], 2 * codes.shape[1]), dtype=dtype)
     blocks = scales.numel()
     _launch(dequantize_kernel, triton.cdiv(blocks, BLOCKS_PER_PROGRAM), codes, scales, out, blocks, BLOCKS_PER_PROGRAM)
     return out
 
 
-def fake_quantize(x: Tensor, carry: int) -> Tensor:
-    out = torch.empty_like(x)
+def fake_quantize(x: Tensor, rounding: Rounding, scale: Tensor | None, zero: Tensor | None) -> Tensor:
+    out, carry = torch.empty_like(x), rounding.carry
     blocks = x.numel() // BLOCK
     _launch(fake_quantize_kernel, triton.cdiv(blocks, BLOCKS_PER_PROGRAM), x, out, blocks, carry, BLOCKS_PER_PROGRAM)
     return out

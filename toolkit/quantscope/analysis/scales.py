@@ -2,71 +2,73 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 from quantscope.checkpoints.checkpoint import Source, open_checkpoint
 from quantscope.checkpoints.names import place
-from quantscope.formats.elements import code_values
-from quantscope.formats.schemes import SCALE_BIAS
+from quantscope.formats.schemes import E8M0
 from quantscope.formats.weight import QuantizedWeight
 from quantscope.progress import track
+from quantscope_kernels.codes import code_values, unpack
+from quantscope_kernels.cpu import fallback
 
-_MAGNITUDE_BITS = 0x7777777777777777  # of 16 packed codes
+BINS_PER_OCTAVE = 4  # for scales that are not powers of two
 
 
 def scale_stats(source: Source) -> pd.DataFrame:
     """A row for each quantized layer, over every one of its blocks.
 
-    Scales are given as log2. Blocks of zeros are counted apart and left out of the rest, since their scale is
-    arbitrary. `log2_counts` maps each log2 scale to the number of blocks that have it.
+    Scales are given as log2 of their magnitude, any global scale included. Blocks of zeros are counted apart and left
+    out of the rest, since their scale is arbitrary. `log2_counts` maps log2 scales, rounded to a quarter, to the
+    number of blocks that have them.
     """
     specs = open_checkpoint(source)._require_specs()
     rows = [place(spec.name) | _layer_stats(spec.load()) for spec in track(specs.values(), "Reading scales", "layer")]
     return pd.DataFrame(rows)
 
 
-def log2_scales(weight: QuantizedWeight) -> Tensor:
-    """The log2 scale of each block, [out, in / 32], with NaN for blocks of zeros."""
-    return (weight._scales.float() - SCALE_BIAS).masked_fill_(_zero_blocks(weight), torch.nan)
-
-
 def element_shares(weight: QuantizedWeight) -> "pd.Series[float]":
-    """The share of the weights at each element value, in ascending order. +0 and -0 count as one."""
-    pairs = torch.bincount(weight._codes.flatten(), minlength=256).view(16, 16)
-    counts = pd.Series((pairs.sum(0) + pairs.sum(1)).numpy(), (code_values(weight._scheme.element) + 0.0).numpy())
-    return counts.groupby(level=0).sum() / weight.shape.numel()
+    """The share of the weights at each finite element value, in ascending order. +0 and -0 count as one."""
+    packed, element = weight._packed, weight._scheme.element
+    counts = torch.zeros(1 << element.bits, dtype=torch.int64)
+    for codes in packed.codes.flatten(0, -2).split(max(1, fallback.TILE_WEIGHTS // packed.layout.width)):
+        counts += torch.bincount(unpack(codes, element.bits, packed.layout.width).flatten(), minlength=len(counts))
+    by_value = pd.Series(counts.numpy(), np.array(code_values(element.encoding)) + 0.0)
+    return by_value[np.isfinite(by_value.index)].groupby(level=0).sum() / weight.shape.numel()
+
+
+def scan(matrix: QuantizedWeight) -> tuple[Tensor, int]:
+    """Each block's log2 scale, [down, across], with NaN for blocks of zeros; and how many weights are zero."""
+    packed = matrix._packed
+    (_, _, down, across, width, _), used = packed.layout, torch.zeros(packed.scales.shape, dtype=torch.float64)
+    for rows in fallback.tiles(packed):
+        is_used = fallback.unscaled(packed, rows).ne_(0)
+        if packed.groups is None and width % across == 0:
+            by_row = is_used.unflatten(1, (-1, across)).sum(-1)
+        else:
+            by_row = torch.zeros(len(is_used), used.shape[1]).index_add_(1, fallback.column_blocks(packed), is_used)
+        used.index_add_(0, torch.arange(rows.start, rows.stop) // down, by_row.double())
+    scales = fallback.block_scales(packed, packed.scales).abs_().double()
+    used.masked_fill_(scales == 0, 0)
+    log2 = scales.log2().round_() if matrix._scheme.scales == E8M0 else scales.log2()
+    return log2.masked_fill_(used == 0, torch.nan), matrix.shape.numel() - int(used.sum())
 
 
 def _layer_stats(weight: QuantizedWeight) -> dict[str, Any]:
-    is_zero = _zero_blocks(weight)
-    counts = torch.bincount(weight._scales.flatten(), minlength=256)
-    counts -= torch.bincount(weight._scales[is_zero], minlength=256)
-    histogram = {byte - SCALE_BIAS: count for byte, count in enumerate(counts.tolist()) if count}
+    grids, zeros = zip(*map(scan, weight._matrices()), strict=True)
+    every = torch.stack(grids).flatten().numpy()
+    log2 = every[~np.isnan(every)]
+    bins, counts = np.unique(np.round(log2 * BINS_PER_OCTAVE) / BINS_PER_OCTAVE + 0.0, return_counts=True)
+    spread = (log2.min(), np.median(log2), log2.max(), log2.mean(), log2.std()) if log2.size else [np.nan] * 5
     shares = element_shares(weight)
     return {
-        "blocks": is_zero.numel(),
-        "zero_blocks": int(is_zero.sum()),
-        **_describe(histogram),
-        "zero_share": shares[0.0],
+        "blocks": every.size,
+        "zero_blocks": every.size - log2.size,
+        **dict(zip(("log2_min", "log2_median", "log2_max", "log2_mean", "log2_std"), spread, strict=True)),
+        "zero_share": sum(zeros) / weight.shape.numel(),
         "largest_share": shares.iloc[0] + shares.iloc[-1],
-        "log2_counts": histogram,
+        "log2_counts": dict(zip(bins.tolist(), counts.tolist(), strict=True)),
     }
-
-
-def _describe(histogram: dict[int, int]) -> dict[str, float]:
-    columns = ("log2_min", "log2_median", "log2_max", "log2_mean", "log2_std")
-    if not histogram:
-        return dict.fromkeys(columns, torch.nan)
-    values, counts = torch.tensor(list(histogram.items()), dtype=torch.float64).T
-    total = counts.sum()
-    middle = torch.searchsorted(counts.cumsum(0), torch.stack(((total + 1) // 2, total // 2 + 1)))
-    mean = (values * counts).sum() / total
-    std = ((values - mean).square() * counts).sum().div(total).sqrt()
-    return dict(zip(columns, map(float, (values[0], values[middle].mean(), values[-1], mean, std)), strict=True))
-
-
-def _zero_blocks(weight: QuantizedWeight) -> Tensor:
-    halves = weight._codes.view(torch.int64)
-    return (halves[:, 0::2] | halves[:, 1::2]) & _MAGNITUDE_BITS == 0

@@ -32,7 +32,7 @@ class Sizes:
 
 def sizes(checkpoint: Checkpoint) -> Sizes:
     specs = checkpoint._require_specs().values()
-    weights, packed = sum(spec.shape[0] * spec.shape[1] for spec in specs), sum(spec.nbytes for spec in specs)
+    weights, packed = sum(spec.weights for spec in specs), sum(spec.nbytes for spec in specs)
     entries = (tensor.entry for tensor in checkpoint._unquantized.values())
     tables = [entry for entry in entries if entry.dtype in FLOATS and len(entry.shape) == 2 and is_table(entry.name)]
     embeddings = sum(entry.nbytes for entry in tables)

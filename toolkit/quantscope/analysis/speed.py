@@ -16,11 +16,11 @@ from quantscope.analysis.memory import held_bytes, transient_bytes
 from quantscope.checkpoints.checkpoint import Source, open_checkpoint
 from quantscope.checkpoints.spec import LayerSpec
 from quantscope.errors import QuantscopeError, check_count
-from quantscope.layers.linear import MODES, QuantLinear
-from quantscope.models.loading import build_layer
+from quantscope.layers.base import MODES
+from quantscope.layers.linear import QuantLinear
+from quantscope.models.building import build_linear
 from quantscope.progress import track
-from quantscope_kernels.backends import backend_for
-from quantscope_kernels.ops import check_dtype
+from quantscope_kernels.ops import check_dtype, is_tuned
 
 BATCHES = (1, 4, 16, 64, 256)
 SAMPLE_BYTES = 128 << 20  # of packed weights: more than a processor's cache, and little beside its memory
@@ -41,10 +41,12 @@ def tradeoff(source: Source, *, batches: Iterable[int] = BATCHES, dtype: torch.d
     and `seconds_high` are its quartiles.
 
     Layers are called in the model's order, so that weights leave the cache as they would in use, and the modes take
-    turns. Of a large model, a sample with every shape is loaded, and the results are scaled by the count of each.
+    turns. Each expert counts as a layer. Of a large model, a sample with every shape is loaded, and the results
+    are scaled by the count of each.
     """
     checkpoint = open_checkpoint(source)
-    sample = _sample(list(checkpoint._require_specs().values()))
+    matrices = [matrix for spec in checkpoint._require_specs().values() for matrix in spec.matrices()]
+    sample = _sample(matrices)
     batches = list(dict.fromkeys(batches)) if isinstance(batches, Iterable) else [batches]
     if not batches:
         raise QuantscopeError("batches is empty. Give at least one batch size.")
@@ -69,16 +71,16 @@ def tradeoff(source: Source, *, batches: Iterable[int] = BATCHES, dtype: torch.d
     table = pd.DataFrame(sorted(rows, key=lambda row: (MODES.index(row[0]), row[1])), columns=columns)
     table.attrs.update(
         dtype=str(dtype).removeprefix("torch."),
-        kernels=backend_for(torch.empty(0)).describe(),
+        tuned=all(is_tuned(layer._layout) for layer in layers["runtime"]),
         threads=torch.get_num_threads(),
-        layers=len(checkpoint.layers),
+        layers=len(matrices),
         layers_measured=len(sample),
     )
     return table
 
 
 def _kind(spec: LayerSpec) -> tuple[object, ...]:
-    return spec.shape, spec.scheme, spec.activations, spec.bias is None
+    return spec.shape, spec.scheme, str(spec.inputs), str(spec.outputs), spec.bias is None
 
 
 def _sample(specs: list[LayerSpec]) -> list[_Sampled]:
@@ -107,7 +109,7 @@ def _load(sample: list[_Sampled], dtype: torch.dtype) -> tuple[dict[str, list[Qu
     for item, order in zip(sample, cycle(permutations(MODES))):
         for mode in order:
             start = perf_counter()
-            layers[mode].append(build_layer(item.spec, mode, dtype))
+            layers[mode].append(build_linear(item.spec, mode, dtype))
             seconds[mode] += item.stands_for * (perf_counter() - start)
     return layers, seconds
 

@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 SUMMARY_COLUMNS = (
-    *("layer", "projection", "depth", "out_features", "in_features"),
-    *("scheme", "activations", "bias", "nbytes", "bits_per_weight"),
+    *("layer", "projection", "depth", "out_features", "in_features", "experts"),
+    *("scheme", "scales", "activations", "bias", "nbytes", "bits_per_weight"),
 )
 
 
@@ -33,9 +33,10 @@ class Checkpoint:
     def __init__(self, path: Path, name: str) -> None:
         self.name = name
         self.path = path if path.is_dir() else path.parent
-        self.dialect, self._config = dialects.recognize(self.path)
+        declared = dialects.recognize(self.path)
+        self.dialect, self._config = declared.dialect, declared.config
         self._tensors = read_tensors(path)
-        reading = dialects.read(self.dialect, self._config, self._tensors)
+        self._reading = reading = dialects.read(declared, self._tensors)
         if reading.problems:
             more = len(reading.problems) - 1
             raise QuantscopeError(f"{path}: {reading.problems[0]}" + (f" ({more} more layers fail.)" if more else ""))
@@ -62,12 +63,14 @@ class Checkpoint:
         rows = [
             (
                 *place(spec.name).values(),
-                *spec.shape,
+                *spec.shape[-2:],
+                spec.shape[0] if len(spec.shape) == 3 else 1,
                 spec.scheme.name,
-                spec.activations and spec.activations.name,
+                spec.scheme.sharing(),
+                spec.inputs and str(spec.inputs),
                 spec.bias is not None,
                 spec.nbytes,
-                8 * spec.nbytes / (spec.shape[0] * spec.shape[1]),
+                8 * spec.nbytes / spec.weights,
             )
             for spec in self._specs.values()
         ]
@@ -94,8 +97,8 @@ class Checkpoint:
 
     @property
     def _unquantized(self) -> dict[str, StoredTensor]:
-        """The tensors that belong to no quantized layer."""
-        consumed = {name for spec in self._specs.values() for name in spec.tensor_names}
+        """The tensors that belong to no quantized layer or quantizer."""
+        consumed = self._reading.consumed
         return {name: tensor for name, tensor in self._tensors.items() if name not in consumed}
 
     @property

@@ -25,15 +25,16 @@ def download(repo: str) -> Path:
     try:
         listed = hub.HfApi().model_info(repo, timeout=15).siblings or ()
         names = [file.rfilename for file in listed if "/" not in file.rfilename]
-        if CONFIG not in names:
+        configs = [name for name in (CONFIG, *dialects.SIDE_FILES) if name in names]
+        if not configs:
             raise QuantscopeError(f"The Hub repository {repo} has no {CONFIG}.{other_formats(names)}")
-        folder = Path(hub.hf_hub_download(repo, CONFIG)).parent
+        folder = Path(hub.hf_hub_download(repo, configs[0])).parent
 
         def fetch(wanted: Iterable[str]) -> None:
             for name in filter(names.__contains__, wanted):
                 hub.hf_hub_download(repo, name, revision=folder.name)  # the config's commit
 
-        fetch([INDEX, *dialects.SIDE_FILES])
+        fetch([INDEX, *configs])
         dialects.recognize(folder)
         fetch([*COMPANIONS, *choose_files(folder, names)[0]])
         return folder

@@ -2,6 +2,13 @@
 
 import re
 
+_RENAMED_PREFIXES = (
+    ("language_model.model.", "model.language_model."),
+    ("language_model.lm_head", "lm_head"),
+    *((part, f"model.{part}") for part in ("vision_model.", "vision_tower.", "multi_modal_projector")),
+)
+_MIXTRAL = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
 
 def natural_key(name: str) -> list[tuple[int, str]]:
     """Sorts layer 2 before layer 10."""
@@ -25,3 +32,14 @@ def is_router(name: str) -> bool:
     """Whether a module is named like the small layer that chooses experts. `gate_proj` is not."""
     parts = name.split(".")
     return parts[-1] in ("gate", "shared_expert_gate") or "router" in parts
+
+
+def spellings(name: str) -> list[str]:
+    """A module's name in a file, and what transformers 5 calls it or used to. A config may use either."""
+    found = [name]
+    for pair in _RENAMED_PREFIXES:
+        found += [new + name.removeprefix(old) for old, new in (pair, pair[::-1]) if name.startswith(old)]
+    if ".block_sparse_moe." in name:
+        parent, _, last = name.replace(".block_sparse_moe.", ".mlp.").rpartition(".")
+        found.append(f"{parent}.{_MIXTRAL.get(last, last)}")
+    return found

@@ -32,6 +32,8 @@ DTYPES = FLOATS | {
     "I64": torch.int64,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "F8_E8M0": torch.uint8,
 }
 
@@ -57,6 +59,17 @@ class StoredTensor:
     path: Path
     offset: int
     stamp: tuple[int, int]  # of the file, when its header was read
+
+    def slab(self, index: int) -> "StoredTensor":
+        """`tensor[index]`, to be read on its own."""
+        entry = self.entry._replace(shape=self.entry.shape[1:])
+        return StoredTensor(entry, self.path, self.offset + index * entry.nbytes, self.stamp)
+
+    def is_intact(self) -> bool:
+        try:
+            return _stamp(self.path) == self.stamp
+        except OSError:
+            return False
 
     def read(self) -> Tensor:
         data = torch.empty(self.entry.nbytes, dtype=torch.uint8, device="cpu")
@@ -137,6 +150,6 @@ def _extent(placed: tuple[int, Entry]) -> tuple[int, int]:
     return placed[0], placed[1].nbytes
 
 
-def _stamp(descriptor: int) -> tuple[int, int]:
-    status = os.fstat(descriptor)
+def _stamp(file: Path | int) -> tuple[int, int]:
+    status = os.stat(file)  # noqa: PTH116 - it may be a descriptor
     return status.st_size, status.st_mtime_ns

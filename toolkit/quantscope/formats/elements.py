@@ -1,63 +1,56 @@
-"""Small float formats as data. Bits, high to low: sign, exponent, mantissa."""
+"""The element formats, as data."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from quantscope_kernels.rounding import round_elements
+from quantscope_kernels import codes, layout
+from quantscope_kernels.layout import FINITE, FNUZ, IEEE, INTEGER, Encoding
 
 
 @dataclass(frozen=True)
 class Element:
     name: str
-    exponent_bits: int
-    mantissa_bits: int
-    bias: int
-    largest: float
+    encoding: Encoding
 
     @property
     def bits(self) -> int:
-        return 1 + self.exponent_bits + self.mantissa_bits
+        return self.encoding.bits
 
     @property
-    def emin(self) -> int:
-        return 1 - self.bias
-
-    @property
-    def emax(self) -> int:
-        return math.frexp(self.largest)[1] - 1
+    def is_integer(self) -> bool:
+        return self.encoding.kind == INTEGER
 
 
-E2M1 = Element("e2m1", exponent_bits=2, mantissa_bits=1, bias=1, largest=6.0)
+E2M1 = Element("e2m1", layout.E2M1)
+E2M3 = Element("e2m3", Encoding(FINITE, bits=6, mantissa_bits=3, bias=1))
+E3M2 = Element("e3m2", Encoding(FINITE, bits=6, mantissa_bits=2, bias=3))
+E4M3FN = Element("e4m3fn", codes.E4M3FN)
+E4M3FNUZ = Element("e4m3fnuz", Encoding(FNUZ, bits=8, mantissa_bits=3, bias=8))
+E5M2 = Element("e5m2", Encoding(IEEE, bits=8, mantissa_bits=2, bias=15))
+E5M2FNUZ = Element("e5m2fnuz", Encoding(FNUZ, bits=8, mantissa_bits=2, bias=16))
+# An integer's code is its value plus half the range. Dialects that store two's complement flip the top bit.
+INTEGERS = {bits: Element(f"int{bits}", Encoding(INTEGER, bits, 0, bias=1 << (bits - 1))) for bits in (2, 3, 4, 8)}
 
 
-def code_values(element: Element) -> Tensor:
-    """The value of every code, in float32."""
-    steps = 1 << element.mantissa_bits
-    magnitudes = [
-        math.ldexp((exponent > 0) + mantissa / steps, max(exponent, 1) - element.bias)
-        for exponent in range(1 << element.exponent_bits)
-        for mantissa in range(steps)
-    ]
-    return torch.tensor([*magnitudes, *(-magnitude for magnitude in magnitudes)], dtype=torch.float32)
+def encode(element: Element, values: Tensor) -> Tensor:
+    """The codes of float32 values that are on the format's grid, as `round_elements` leaves them."""
+    _, bits, kept, bias = element.encoding
+    if element.is_integer:
+        return (values + bias).to(torch.uint8)
+    magnitude = values.abs()
+    normal = (magnitude.view(torch.int32) >> (23 - kept)) - ((127 - bias) << kept)  # float32's bits, rebiased
+    subnormal = (magnitude * 2.0 ** (kept + bias - 1)).to(torch.int32)  # a count of the smallest step
+    sign = (values < 0).to(torch.uint8) << (bits - 1)
+    return torch.where(magnitude < 2.0 ** (1 - bias), subnormal, normal).to(torch.uint8) | sign
 
 
-def encode(element: Element, x: Tensor) -> Tensor:
-    """The nearest code to each finite float32 value: saturating, ties to even, and +0 for anything that is zero."""
-    rounded = round_elements(x, element.mantissa_bits, element.emin, element.largest)
-    sign = (rounded < 0).to(torch.uint8) << (element.bits - 1)
-    magnitude, kept = rounded.abs_(), element.mantissa_bits
-    normal = (magnitude.view(torch.int32) >> (23 - kept)) - ((127 - element.bias) << kept)  # float32's bits, rebiased
-    subnormal = (magnitude * 2.0 ** (kept - element.emin)).to(torch.int32)  # a count of the smallest step
-    return torch.where(magnitude < 2.0**element.emin, subnormal, normal).to(torch.uint8) | sign
-
-
-def pack(codes: Tensor) -> Tensor:
-    """4-bit codes [..., K] to bytes [..., K/2], low nibble first."""
-    return codes[..., 0::2] | codes[..., 1::2] << 4
-
-
-def unpack(packed: Tensor) -> Tensor:
-    return torch.stack((packed & 15, packed >> 4), dim=-1).flatten(-2)
+def not_finite(element: Element, stream: Tensor) -> Tensor | None:
+    """Which bytes of an 8-bit float are NaN or infinite. None for the formats that have no such code."""
+    kind, _, mantissa_bits, _ = element.encoding
+    if kind in (INTEGER, FINITE):
+        return None
+    if kind == FNUZ:
+        return stream == 0x80
+    return stream & 0x7F >= (0x80 - (1 << mantissa_bits) if kind == IEEE else 0x7F)

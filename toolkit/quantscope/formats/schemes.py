@@ -1,57 +1,126 @@
-"""A scheme: an element format, how many elements share a scale, and the rule that chooses that scale."""
+"""A scheme: an element format, the block of elements that shares a scale, and what kind of scale that is."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from quantscope.errors import QuantscopeError, check_choice
-from quantscope.formats.elements import E2M1, Element
+from quantscope.errors import QuantscopeError, check_choice, check_count
+from quantscope.formats.elements import E2M1, E2M3, E3M2, E4M3FN, INTEGERS, Element
+from quantscope_kernels import layout
+from quantscope_kernels.codes import value_range
+from quantscope_kernels.layout import Encoding
 
-SCALE_BIAS = 127  # an e8m0 byte b means 2^(b - 127)
+WHOLE = 0  # a side of a block that spans the matrix
+TENSOR, CHANNEL = (WHOLE, WHOLE), (1, WHOLE)
+E8M0, E4M3, FLOAT = "e8m0", "e4m3fn", "float"  # kinds of scale. e4m3fn ones come with a global scale, as in NVFP4.
 
-# With a block's largest magnitude written f * 2^e, 1 <= f < 2, its scale is 2^(e - emax), or one step more.
+# With a block's largest magnitude written f * 2^e, 1 <= f < 2, its e8m0 scale is 2^(e - emax), or one step more.
 # A rule gives the integer that, added to f's 23 mantissa bits, overflows exactly when that step is taken.
-SCALE_RULES: dict[str, Callable[[Element], int]] = {
+SCALE_RULES: dict[str, Callable[[Encoding], int]] = {
     "even": lambda element: 1 << (22 - element.mantissa_bits),  # f would round to 2: from 1.75 for e2m1
     "floor": lambda element: 0,  # never: the rule of the OCP MX specification
     "ceil": lambda element: (1 << 23) - 1,  # f > 1
+}
+# Rules that only a checkpoint can ask for.
+_DIALECT_RULES: dict[str, Callable[[Encoding], int]] = {
+    "even_as_fp4": lambda element: 1 << 21,  # compressed-tensors' MXFP8
+    "unclipped": lambda element: (1 << 24) - 1 - int(math.frexp(value_range(element)[1])[0] * 2**24),  # DeepSeek's
 }
 
 
 @dataclass(frozen=True)
 class Scheme:
-    name: str
+    """For activations a row is a token, so `CHANNEL` means one scale for each token."""
+
     element: Element
-    group_size: int
+    block: tuple[int, int]
+    scales: str = FLOAT
     scale_rule: str = "even"
+    symmetric: bool = True
+    global_divides: bool = False
+
+    @property
+    def name(self) -> str:
+        element = self.element
+        if element.is_integer:
+            return element.name
+        flavour = "" if element in (E2M1, E4M3FN) else f"_{element.name}"
+        if self.scales == E4M3:
+            return f"nvfp{element.bits}{flavour}"
+        if self.is_mx:
+            return f"mxfp{element.bits}{flavour}"
+        shape = {TENSOR: "", CHANNEL: "_channel"}.get(self.block, "_group" if self.block[0] == 1 else "_block")
+        return f"fp{element.bits}{flavour}{shape}"
+
+    @property
+    def is_mx(self) -> bool:
+        return self.scales == E8M0 and self.block == (1, 32)
 
     @property
     def carry(self) -> int:
-        return SCALE_RULES[self.scale_rule](self.element)
+        return (SCALE_RULES | _DIALECT_RULES)[self.scale_rule](self.element.encoding) if self.scales == E8M0 else 0
 
-    def packed_shapes(self, rows: int, width: int) -> tuple[tuple[int, int], tuple[int, int]]:
-        """The shapes of the code bytes and the scale bytes for a weight [rows, width]."""
-        if width % self.group_size:
+    def sharing(self, row: str = "channel") -> str:
+        """Which values share a scale, in words."""
+        rows, columns = self.block
+        blocks = f"groups of {columns}" if rows == 1 else f"blocks of {rows}×{columns}"
+        return {TENSOR: "per tensor", CHANNEL: f"per {row}"}.get(self.block, blocks)
+
+    def block_in(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        """The block's sides in a matrix or a stack of this shape."""
+        return self.block[0] or max(1, shape[-2]), self.block[1] or max(1, shape[-1])
+
+    def scale_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        rows, columns = self.block_in(shape)
+        return *shape[:-2], -(-shape[-2] // rows), -(-shape[-1] // columns)
+
+    def check_width(self, width: int) -> None:
+        """For groups that cannot be partial."""
+        rows, group = self.block
+        if rows == 1 and group and width % group:
+            fitting = [str(size) for size in (16, 32, 64, 128, 256) if width % size == 0 and self.scales == FLOAT]
             raise QuantscopeError(
-                f"{self.name} shares a scale among {self.group_size} inputs, but the input width is {width}, "
-                f"which {self.group_size} does not divide."
+                f"{self.name} shares a scale among {group} inputs, but the input width is {width}, which {group} "
+                f"does not divide.{' These group sizes fit: ' + ', '.join(fitting) + '.' if fitting else ''}"
             )
-        return (rows, width * self.element.bits // 8), (rows, width // self.group_size)
 
     def __str__(self) -> str:
         return self.name
 
 
-MXFP4 = Scheme("mxfp4", E2M1, group_size=32)
-SCHEMES = {scheme.name: scheme for scheme in (MXFP4,)}
+def mx(element: Element, scale_rule: str = "even") -> Scheme:
+    return Scheme(element, (1, layout.BLOCK), E8M0, scale_rule)
 
 
-def get_scheme(scheme: str | Scheme, scale_rule: str | None = None) -> Scheme:
-    """The scheme of this name, in any letter case, optionally under another scale rule."""
+MXFP4, NVFP4 = mx(E2M1), Scheme(E2M1, (1, 16), E4M3)
+SCHEMES = {
+    scheme.name: scheme
+    for scheme in (
+        *(MXFP4, mx(E2M3), mx(E3M2), mx(E4M3FN), NVFP4),
+        *(Scheme(E4M3FN, block) for block in (TENSOR, CHANNEL, (128, 128))),
+        *(Scheme(INTEGERS[bits], CHANNEL if bits == 8 else (1, 128)) for bits in (8, 4, 3, 2)),
+    )
+}
+
+
+def get_scheme(
+    scheme: str | Scheme, scale_rule: str | None = None, group_size: int | None = None, symmetric: bool = True
+) -> Scheme:
+    """The scheme of this name, in any letter case, with any options that apply to it."""
     if not isinstance(scheme, Scheme):
         name = scheme.strip().lower() if isinstance(scheme, str) else scheme
         check_choice("scheme", name, SCHEMES)
         scheme = SCHEMES[name]
-    if scale_rule is None:
+    if scale_rule is not None:
+        check_choice("scale rule", scale_rule, SCALE_RULES)
+        if scheme.scales != E8M0 and scale_rule != "even":
+            raise QuantscopeError(f"Scale rules are for the MX schemes, and {scheme} is not one.")
+        scheme = replace(scheme, scale_rule=scale_rule)
+    if (group_size is None or (1, group_size) == scheme.block) and symmetric:
         return scheme
-    check_choice("scale rule", scale_rule, SCALE_RULES)
-    return replace(scheme, scale_rule=scale_rule)
+    if not scheme.element.is_integer:
+        raise QuantscopeError(f"group_size and symmetric are for the integer schemes, and {scheme} is not one.")
+    if group_size not in (None, -1):
+        check_count("group_size", group_size, 1)
+    block = scheme.block if group_size is None else CHANNEL if group_size == -1 else (1, group_size)
+    return replace(scheme, block=block, symmetric=bool(symmetric))

@@ -1,12 +1,10 @@
 """A checkpoint's architecture on the meta device, from transformers' own code only."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from quantscope.checkpoints.checkpoint import Checkpoint
-from quantscope.checkpoints.names import natural_key
 from quantscope.errors import QuantscopeError
 
 
@@ -39,28 +37,6 @@ def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
             return _model_class(config)._from_config(config, dtype=dtype)
     except Exception as error:  # a config can break a model's constructor in any way
         raise UnsupportedModelError(f"transformers cannot build {checkpoint.name} from its config: {error}") from error
-
-
-class Place(NamedTuple):
-    """Where a tensor of the file goes in the model."""
-
-    name: str
-    converted: bool  # transformers would also stack, split, transpose or permute it
-
-
-def places(model: Any, keys: Iterable[str]) -> dict[str, Place]:
-    """By transformers' own mapping, since a file's names can differ from the modules'."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, rename_source_key
-
-    steps = get_model_conversion_mapping(model)
-    converters = [step for step in steps if isinstance(step, WeightConverter)]
-    renamings = [step for step in steps if not isinstance(step, WeightConverter)]
-    state, found = model.state_dict(), {}
-    for key in sorted(keys, key=natural_key):
-        name, converter = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
-        found[key] = Place(key, False) if name not in state and key in state else Place(name, converter is not None)
-    return found
 
 
 def rebuild_buffers(model: Any, device: torch.device) -> None:

@@ -6,13 +6,12 @@ from typing import NamedTuple
 import pandas as pd
 
 from quantscope.analysis.error import sqnr_db
+from quantscope.formats.schemes import Scheme
 from quantscope.views import units
 from quantscope.views.error import error_verdict
 from quantscope.views.results import WEIGHTS_ONLY, Quality, Results
 from quantscope.views.speed import speed_verdict, speedups
 
-# Rounding to MXFP4 gives about 18 dB on any trained weights. Far below that, something else has happened.
-SUSPECT_DB = 12.0
 OUTLIER_DB = 2.0  # below the median layer
 
 
@@ -34,7 +33,7 @@ def findings(results: Results) -> list[Finding]:
         found += _quality(results.quality)
     found.append(_speed(results))
     if results.error is not None:
-        found.append(_error(results.error))
+        found.append(_error(results, results.error))
     return sorted(found, key=lambda finding: not finding.alarming)
 
 
@@ -99,30 +98,46 @@ def _speed(results: Results) -> Finding:
     held, speedup = table.groupby("mode")["bytes"].first(), speedups(table, "load")
     ends = [f"{_pace(speedup[batch])} at {units.count(batch, 'row')}" for batch in speedup.index[[0, -1]]]
     detail = (
-        f"Multiplying straight from the packed bytes holds {units.size(held['runtime'])}, against "
+        f"Running from the packed bytes holds {units.size(held['runtime'])}, against "
         f"{units.size(held['load'])} when the weights are expanded at load. It is {ends[0]} and {ends[1]}."
     )
-    if results.slow_dense:
+    if not table.attrs["tuned"]:
+        detail += " This format has no tuned kernel, so the run-time figures are those of a slow path in plain torch."
+    elif results.slow_dense:
         detail += " This CPU has no bfloat16 instructions, which slows the expanded weights at large batches."
     return Finding(f"{speed_verdict(table)}, on this CPU.", detail)
 
 
-def _error(error: pd.DataFrame) -> Finding:
+def _error(results: Results, error: pd.DataFrame) -> Finding:
     sqnr = error["sqnr_db"]
     worst = error.loc[sqnr == sqnr.min()].iloc[0]
     named = f"{worst['layer']}, at {units.decibels(worst['sqnr_db'])}"
-    if suspect := int((sqnr < SUSPECT_DB).sum()):
+    if results.rescaled:
+        detail = (
+            "The producer moved scales between layers, as AWQ does, so they differ from the float model's by design."
+        )
+        return Finding("Weight error overstates this checkpoint's loss.", f"{detail} Rely on perplexity and KL.")
+    floors = error["layer"].map(lambda name: _least_explained_db(results.schemes[name]))
+    if suspect := int((sqnr < floors).sum()):
+        lowest = error.loc[(sqnr - floors).sort_values().index[0]]
         return Finding(
             f"Rounding does not explain the error in {suspect:,} of {units.count(len(error), 'layer')}.",
-            f"The worst is {named}; MXFP4 gives about 18 dB. The base may be another model, the producer may have "
-            "rescaled or rotated the weights (AWQ, SmoothQuant), or the layer is damaged.",
+            f"The worst is {lowest['layer']}, at {units.decibels(lowest['sqnr_db'])}. The base may be another "
+            "model, the producer may have rescaled or rotated the weights (AWQ, SmoothQuant), or the layer is damaged.",
             alarming=True,
         )
     together = f"All layers together have {units.decibels(_overall_sqnr(error))}."
-    if outliers := int((sqnr < sqnr.median() - OUTLIER_DB).sum()):
-        lead = f"Weight error stands out in {units.count(outliers, 'layer')}, over {OUTLIER_DB:g} dB below the median."
-        return Finding(lead, f"The worst is {named}. {together}")
+    if outliers := int(
+        (sqnr < sqnr.groupby(error["layer"].map(results.schemes).map(str)).transform("median") - OUTLIER_DB).sum()
+    ):
+        lead = f"Weight error stands out in {units.count(outliers, 'layer')}."
+        return Finding(lead, f"That is over {OUTLIER_DB:g} dB below the median. The worst is {named}. {together}")
     return Finding("No layer stands out by weight error.", f"{error_verdict(error)}. {together}")
+
+
+def _least_explained_db(scheme: Scheme) -> float:
+    """Each bit is worth 6 dB. This leaves room for outliers, and for GPTQ, which adds weight error on purpose."""
+    return min(6.0 * scheme.element.bits - (16 if scheme.element.is_integer else 12), 15.0)
 
 
 def _overall_sqnr(error: pd.DataFrame) -> float:

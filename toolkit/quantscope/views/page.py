@@ -35,7 +35,7 @@ def render_page(results: Results) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        size=units.size, duration=units.duration, digits=units.digits, decibels=units.decibels, whole=units.whole
+        size=units.size, duration=units.duration, digits=units.digits, decibels=units.decibels, log2=units.log2
     )
     error, table = results.error, results.tradeoff
     pictures = {

@@ -6,8 +6,9 @@ import pandas as pd
 
 from quantscope.analysis.divergence import Comparison
 from quantscope.analysis.size import Sizes
+from quantscope.formats.schemes import Scheme
 
-WEIGHTS_ONLY, WITH_ACTIVATIONS, AS_DECLARED = "Weights only", "Weights and activations", "As declared"
+WEIGHTS_ONLY, WITH_ACTIVATIONS = "Weights only", "Weights and activations"
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class Quality:
 @dataclass(frozen=True)
 class Results:
     name: str
-    scheme: str
+    schemes: dict[str, Scheme]  # by layer
+    rescaled: bool  # the producer moved scales between layers
     origin: str  # how the checkpoint came to be, as a sentence
     summary: pd.DataFrame
     sizes: Sizes
@@ -39,3 +41,13 @@ class Results:
     quality: Quality | None = None
     notices: list[str] = field(default_factory=list)  # for the top of the page
     omissions: list[str] = field(default_factory=list)  # what is left out, and why
+
+    @property
+    def scheme(self) -> str:
+        """For a title."""
+        names = sorted({scheme.name.upper().replace("_", " ") for scheme in self.schemes.values()})
+        return " and ".join(names) if len(names) < 3 else f"{len(names)} formats"
+
+    @property
+    def sharing(self) -> str:
+        return " or ".join(dict.fromkeys(scheme.sharing() for scheme in self.schemes.values()))

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import BoundaryNorm, ListedColormap, LogNorm
+from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 from numpy.typing import NDArray
 
+from quantscope.analysis.scales import BINS_PER_OCTAVE
 from quantscope.views import units
 from quantscope.views.theme import PALETTE, axes_or_new, by_projection, check_table, finish, finish_colorbar, label
 
@@ -30,7 +31,8 @@ def plot_scales(data: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     overall = merge(data["log2_counts"])
     if not overall:
         return finish(ax, "Every block is zero, so no scale matters", "", "", grid=None)
-    exponents = range(min(overall) - 1, max(overall) + 2)
+    step = 1 if all(float(key).is_integer() for key in overall) else 1 / BINS_PER_OCTAVE
+    exponents = np.arange(min(overall) - step, max(overall) + 1.5 * step, step)
 
     groups = [(kind, [merge(rows) for _, rows in group.groupby("depth", dropna=False)["log2_counts"]])
               for kind, group in by_projection(data)]  # fmt: skip
@@ -41,7 +43,7 @@ def plot_scales(data: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
         width = max(len(columns), 0.7 * widest)  # room for its label
         mesh = ax.pcolormesh(
             np.linspace(start, start + width, len(columns) + 1),
-            np.arange(exponents.start, exponents.stop + 1) - 0.5,
+            np.append(exponents, exponents[-1] + step) - step / 2,
             np.ma.masked_equal(shares, 0),
             norm=LogNorm(RAREST, 1),
             cmap=_SHARES,
@@ -50,7 +52,7 @@ def plot_scales(data: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
         centres.append(start + width / 2)
         start += width + 0.08 * widest
     ax.set_xticks(centres, [label(kind, 14) for kind, _ in groups])
-    ax.yaxis.set_major_locator(MaxNLocator(12, integer=True))
+    ax.yaxis.set_major_locator(MaxNLocator(12, integer=step == 1 or len(exponents) > 12))
     bar = ax.figure.colorbar(mesh, ax=ax, pad=0.015, aspect=25, format=lambda share, _: f"{100 * share:g}%")
     bar.ax.yaxis.set_minor_locator(NullLocator())
     finish_colorbar(bar, "Share of the layer's blocks")
@@ -58,15 +60,21 @@ def plot_scales(data: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     return finish(ax, scale_verdict(overall), xlabel, "log₂ of block scale", grid=None)
 
 
-def merge(histograms: Iterable[Mapping[int, int]]) -> Counter[int]:
-    total: Counter[int] = Counter()
+def merge(histograms: Iterable[Mapping[float, int]]) -> Counter[float]:
+    total: Counter[float] = Counter()
     for histogram in histograms:
         total.update(histogram)
     return total
 
 
-def scale_verdict(overall: Counter[int]) -> str:
+def scale_verdict(overall: Counter[float]) -> str:
     """How few scales cover nine blocks in ten."""
+    if not all(float(key).is_integer() for key in overall):
+        ordered = sorted(overall)
+        below = np.cumsum([overall[key] for key in ordered]) / overall.total()
+        low, high = (ordered[int(np.searchsorted(below, share))] for share in (0.05, 0.95))
+        factors = (units.digits(2.0**octaves, 2) for octaves in (high - low, ordered[-1] - ordered[0]))
+        return "The middle 90% of scales span about {}×, and all of them {}×".format(*factors)
     covered = np.cumsum([count for _, count in overall.most_common()]) / overall.total()
     needed = int(np.searchsorted(covered, 0.9)) + 1
     if needed == len(overall):
@@ -75,31 +83,39 @@ def scale_verdict(overall: Counter[int]) -> str:
     return f"{percent}% of blocks use just {needed} of the {len(overall)} scales that occur"
 
 
-def plot_scale_map(log2_scales: NDArray[np.float32], group_size: int, ax: Axes) -> Axes:
+def plot_scale_map(log2_scales: NDArray[np.float64], shape: tuple[int, ...], ax: Axes) -> Axes:
     """One layer's scales where they lie. A bright column is an outlier input channel; a bright row, an output."""
     if np.isnan(log2_scales).all():
         return finish(ax, "Every block is zero", "", "", grid=None)
-    rows, blocks = log2_scales.shape
-    low, high = int(np.nanmin(log2_scales)), int(np.nanmax(log2_scales))
+    low, high = np.nanmin(log2_scales), np.nanmax(log2_scales)
+    is_whole = not np.nan_to_num(log2_scales % 1).any()
+    levels, margin = (int(high - low) + 1, 0.5) if is_whole else (256, 0.01)
     pooled = log2_scales
     for axis, side in enumerate(log2_scales.shape):  # by the largest, so that no outlier is lost between pixels
         pooled = np.fmax.reduceat(pooled, np.linspace(0, side, min(side, MOST_CELLS), False).astype(int), axis)
     image = ax.imshow(
         pooled,
-        cmap=colormaps["viridis"].resampled(high - low + 1),
-        norm=BoundaryNorm(np.arange(low, high + 2) - 0.5, high - low + 1),
-        extent=(0, blocks * group_size, rows, 0),
+        cmap=colormaps["viridis"].resampled(levels),
+        vmin=low - margin,
+        vmax=high + margin,
+        extent=(0, shape[1], shape[0], 0),
         aspect="auto",
         interpolation="nearest",
     )
-    bar = ax.figure.colorbar(image, ax=ax, pad=0.02, ticks=MaxNLocator(8, integer=True, min_n_ticks=1))
+    bar = ax.figure.colorbar(image, ax=ax, pad=0.02, ticks=MaxNLocator(8, integer=is_whole, min_n_ticks=1))
     finish_colorbar(bar, "log₂ of scale" + (" (largest in each cell)" if pooled.size < log2_scales.size else ""))
-    return finish(ax, f"Scales span {2 ** (high - low):,.6g}×", "Input channel", "Output channel", grid=None)
+    return finish(
+        ax, f"Scales span {units.digits(2 ** (high - low), 2)}×", "Input channel", "Output channel", grid=None
+    )
 
 
-def plot_elements(shares: "pd.Series[float]", ax: Axes) -> Axes:
+def plot_elements(shares: "pd.Series[float]", zero_share: float, ax: Axes) -> Axes:
     """How often each element value is used. A tall bar at zero means that outliers set the scales."""
-    ax.barh([units.whole(value) for value in shares.index], shares.to_numpy(), color=PALETTE[0])
+    ax.barh(range(len(shares)), shares.to_numpy(), 0.8 if len(shares) <= 16 else 1.0, color=PALETTE[0])
+    named = np.unique(
+        np.linspace(0, len(shares) - 1, min(len(shares), 16 if len(shares) <= 16 else 9)).round().astype(int)
+    )
+    ax.set_yticks(named, [f"{shares.index[i]:g}".replace("-", "−") for i in named])
     ax.xaxis.set_major_locator(MaxNLocator(4))
-    ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    return finish(ax, f"{shares[0.0]:.1%} of weights are zero", "Share of weights", "Element value", grid="x")
+    ax.xaxis.set_major_formatter(PercentFormatter(1))
+    return finish(ax, f"{zero_share:.1%} of weights are zero", "Share of weights", "Element value", grid="x")

@@ -60,7 +60,7 @@ def speed_verdict(data: pd.DataFrame) -> str:
 def plot_size(sizes: Sizes, scheme: str, ax: Axes) -> Axes:
     """The model's bytes before and after. A long grey part is why a model shrinks less than its layers do."""
     rest = sizes.total - sizes.packed
-    names, layers = [sizes.dtype, scheme.upper()], [sizes.expanded, sizes.packed]
+    names, layers = [sizes.dtype, scheme if len(scheme) < 14 else "quantized"], [sizes.expanded, sizes.packed]
     ax.barh(names, layers, 0.62, color=PALETTE[0], label="Quantized layers")
     ax.barh(names, rest, 0.62, left=layers, color="#c3cad4", label="Left in float")
     for row, nbytes in enumerate(layers):

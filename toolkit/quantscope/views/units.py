@@ -27,9 +27,9 @@ def decibels(value: float) -> str:
     return f"{value:.2f} dB" if math.isfinite(value) else f"{digits(value)} dB"
 
 
-def whole(value: float) -> str:
+def log2(value: float) -> str:
     """A log2 scale, with a real minus sign."""
-    return "–" if math.isnan(value) else f"{value:g}".replace("-", "−")
+    return "–" if math.isnan(value) else f"{round(value, 1) + 0.0:g}".replace("-", "−")
 
 
 def count(number: int, noun: str) -> str:

@@ -4,7 +4,6 @@ import logging
 import tempfile
 from pathlib import Path
 
-import pandas as pd
 import torch
 
 from quantscope.analysis.divergence import MAX_TOKENS, WINDOW, compare_models
@@ -17,11 +16,12 @@ from quantscope.checkpoints.checkpoint import Checkpoint, Source, open_checkpoin
 from quantscope.errors import QuantscopeError
 from quantscope.files import PathLike, as_path, check_writable, staged
 from quantscope.formats.schemes import get_scheme
+from quantscope.layers.quantizer import Quantizer
 from quantscope.models.loading import load_model, with_activations
 from quantscope.models.skeleton import UnsupportedModelError
 from quantscope.models.text import TokenizerError, load_tokenizer, read_text, split_windows, text_file, tokenize
 from quantscope.views.page import render_page
-from quantscope.views.results import AS_DECLARED, WEIGHTS_ONLY, WITH_ACTIVATIONS, Quality, Results
+from quantscope.views.results import WEIGHTS_ONLY, WITH_ACTIVATIONS, Quality, Results
 from quantscope.workflows.example import SAMPLE_NAME, SAMPLE_NOTICE
 from quantscope.workflows.quantizing import quantize_checkpoint
 
@@ -56,7 +56,9 @@ def report(
     with tempfile.TemporaryDirectory(prefix="quantscope-") as scratch:
         if source.layers:
             checkpoint = source
-            origin = "An export in Quark's layout" + (f", compared with {base.name}." if base else ".")
+            origin = f"A checkpoint in the {source.dialect} dialect" + (
+                f", compared with {base.name}." if base else "."
+            )
         else:
             log.info("Quantizing %s to %s", source.name, scheme.upper())
             checkpoint, base = quantize_checkpoint(source, scratch, scheme), base or source
@@ -95,20 +97,21 @@ def _measure(
 ) -> Results:
     log.info("Reading the scales")
     summary, scales = checkpoint.summary(), scale_stats(checkpoint)
-    error, quality, omissions = None, None, []
+    error, quality, omissions = None, None, list(checkpoint._reading.notes)
     if base is None:
         omissions.append(_NO_BASE)
     else:
         log.info("Comparing the weights with the float model's")
         error = weight_error(checkpoint, base)
         try:
-            quality = _score(checkpoint, base, summary, text, text_name)
+            quality = _score(checkpoint, base, text, text_name)
         except (TokenizerError, UnsupportedModelError) as reason:
             omissions.append(f"Perplexity, KL and top-1 agreement are left out. {reason}")
     log.info("Timing the three modes")
     return Results(
         name=checkpoint.name,
-        scheme=summary["scheme"].iloc[0],
+        schemes=dict(zip(summary["layer"], (spec.scheme for spec in checkpoint._specs.values()), strict=True)),
+        rescaled=checkpoint._reading.rescaled,
         origin=origin,
         summary=summary,
         sizes=sizes(checkpoint),
@@ -123,16 +126,19 @@ def _measure(
     )
 
 
-def _score(checkpoint: Checkpoint, base: Checkpoint, summary: pd.DataFrame, text: str, text_name: str) -> Quality:
-    """With and without quantized activations, whichever the checkpoint declares."""
+def _score(checkpoint: Checkpoint, base: Checkpoint, text: str, text_name: str) -> Quality:
+    """As declared; without quantized activations; and, where an MX checkpoint has none, with them."""
     tokens = tokenize(load_tokenizer(base, checkpoint), text, MAX_TOKENS)
     _check_memory(checkpoint, base)
-    log.info("Scoring %s tokens, with and without quantized activations", f"{len(tokens):,}")
+    log.info("Scoring %s tokens", f"{len(tokens):,}")
     model, base_model = (load_model(source, dtype=torch.float32) for source in (checkpoint, base))
-    quantizes = summary["activations"].notna()
-    declared = WITH_ACTIVATIONS if quantizes.all() else AS_DECLARED if quantizes.any() else WEIGHTS_ONLY
-    models = {WEIGHTS_ONLY: with_activations(model, False), WITH_ACTIVATIONS: with_activations(model, True)}
-    models[declared] = model
+    specs = checkpoint._specs.values()
+    models = {WEIGHTS_ONLY: model}
+    declared = WITH_ACTIVATIONS if any(isinstance(module, Quantizer) for module in model.modules()) else WEIGHTS_ONLY
+    if declared == WITH_ACTIVATIONS:
+        models = {WEIGHTS_ONLY: with_activations(model, False), WITH_ACTIVATIONS: model}
+    elif all(spec.scheme.is_mx for spec in specs):
+        models[WITH_ACTIVATIONS] = with_activations(model, True)
     window = min(WINDOW, getattr(model.config.get_text_config(), "max_position_embeddings", None) or WINDOW)
     variants = compare_models(models, base_model, split_windows(tokens, window, MAX_TOKENS))
     return Quality(variants, declared, text_name, window)

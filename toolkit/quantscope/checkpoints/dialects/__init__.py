@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
-from quantscope.checkpoints.dialects import quark
+from quantscope.checkpoints.dialects import awq, compressed_tensors, fp8, gpt_oss, gptq, modelopt, quark
 from quantscope.checkpoints.folders import CONFIG
 from quantscope.checkpoints.jsonfiles import Json, read_json
 from quantscope.checkpoints.spec import Reading
@@ -14,45 +15,91 @@ FLOAT = "float"
 READERS: dict[str, Callable[[Json, dict[str, StoredTensor]], Reading]] = {
     FLOAT: lambda config, tensors: Reading(),
     "quark": quark.read,
+    "compressed-tensors": compressed_tensors.read,
+    "gptq": gptq.read,
+    "awq": awq.read,
+    "fp8": fp8.read,
+    "mxfp4": gpt_oss.read,
+    "modelopt": modelopt.read,
 }
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 
 _CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
-_PACKED_NAMES = ("qweight", "qzeros", "g_idx", "k_scale", "v_scale", "kv_scale", "input_scale", "output_scale")
-_PACKED_PARTS = ("weight_scale", "weight_packed", "zero_point", "global_scale", "_quantizer.", "quant_state")
+_ALIASES = {"compressed_tensors": "compressed-tensors", "modelopt_fp4": "modelopt", "modelopt_mixed": "modelopt"}
+_PACKED_NAMES = ("qweight", "qzeros", "qqzeros", "scales", "qscales", "g_idx", "weight_g_idx", "weight_shape")
+_PACKED_PARTS = (
+    "weight_scale",
+    "weight_packed",
+    "zero_point",
+    "global_scale",
+    "_quantizer.",
+    "quant_state",
+    "_proj_scale",
+)
+_SCALE_PREFIXES = ("q", "k", "v", "kv", "input", "output", "activation", "pre_quant", "prob", "prob_output")
 
 
-def recognize(folder: Path) -> tuple[str, Json]:
-    """A folder's dialect and its whole config. Raises for a dialect that has no reader."""
+class Declaration(NamedTuple):
+    dialect: str
+    quantization: Json  # from config.json, or from a side file
+    config: Json  # all of config.json
+
+
+def recognize(folder: Path) -> Declaration:
+    """Raises for a dialect that has no reader."""
     path = folder / CONFIG
     config = read_json(path) if path.exists() or path.is_symlink() else {}
-    declared = _declaration(config)
-    if declared is None:
-        method = next((method for file, method in SIDE_FILES.items() if (folder / file).exists()), None)
-        if method is None:
-            return FLOAT, config
-    elif not isinstance(declared, dict) or not isinstance(method := declared.get("quant_method"), str):
+    declared, side = _declaration(config), next((file for file in SIDE_FILES if (folder / file).exists()), None)
+    if declared is None and side is None:
+        return Declaration(FLOAT, {}, config)
+    if declared is not None and not isinstance(declared, dict):
+        raise QuantscopeError(f"{path}: the quantization config should be an object, but is {declared!r:.60}.")
+    fields = declared or {}
+    if side is not None and _method(fields) in (None, SIDE_FILES[side]):
+        fields = {"quant_method": SIDE_FILES[side]} | _merged(read_json(folder / side), fields, folder / side)
+    if (method := _method(fields)) is None:
         raise QuantscopeError(f"{path} declares quantization but no quant_method, so its dialect is unknown.")
-    dialect = method.strip().lower()
-    if dialect == FLOAT or dialect not in READERS:
+    if method == FLOAT or method not in READERS:
+        known = ", ".join(name for name in READERS if name != FLOAT)
         raise QuantscopeError(
-            f"{folder} is quantized in the {method!r} dialect, which this version does not read. "
-            "It reads float checkpoints and Quark's MXFP4 exports."
+            f"{folder} is quantized in the {method!r} dialect, which this version does not read. It reads: {known}."
         )
-    return dialect, config
+    return Declaration(method, fields, config)
 
 
-def read(dialect: str, config: Json, tensors: dict[str, StoredTensor]) -> Reading:
-    reading = READERS[dialect](_declaration(config) or {}, tensors)
+def read(declared: Declaration, tensors: dict[str, StoredTensor]) -> Reading:
+    dialect = declared.dialect
+    try:
+        reading = READERS[dialect](declared.quantization, tensors)
+    except QuantscopeError as error:
+        return Reading(problems=[str(error)])
     if reading.problems:
         return reading
-    consumed = {name for spec in reading.layers.values() for name in spec.tensor_names}
+    consumed = reading.consumed
     if strays := [name for name, tensor in tensors.items() if name not in consumed and _looks_quantized(tensor)]:
-        declared = f"no {CONFIG} beside them declares any" if dialect == FLOAT else "the config does not explain them"
-        reading.problems.append(f"Some tensors belong to a quantization scheme, but {declared}: {some(strays)}.")
+        cause = f"no {CONFIG} beside them declares any" if dialect == FLOAT else "the config does not explain them"
+        reading.problems.append(f"some tensors belong to a quantization scheme, but {cause}: {some(strays)}.")
     elif dialect != FLOAT and not reading.layers:
-        reading.problems.append(f"{CONFIG} declares {dialect} quantization, but no layer is stored quantized.")
+        reading.problems.append(f"the config declares {dialect} quantization, but no layer is stored in that way.")
     return reading
+
+
+def _method(fields: Json) -> str | None:
+    method = fields.get("quant_method")
+    if isinstance(method, str):
+        return _ALIASES.get(method.strip().lower(), method.strip().lower())
+    if "load_in_4bit" in fields or "load_in_8bit" in fields:
+        return "bitsandbytes"
+    return "modelopt" if "quant_algo" in fields else None
+
+
+def _merged(side: Json, fields: Json, path: Path) -> Json:
+    """An old export has some fields only in its side file. Where both files speak, they must agree."""
+    stated = {key: value for key, value in fields.items() if value is not None}
+    for key in ("bits", "group_size", "checkpoint_format"):
+        if side.get(key) is not None and stated.get(key, side[key]) != side[key]:
+            raise QuantscopeError(f"{path} has {key} {side[key]!r:.40}, but {CONFIG} has {stated[key]!r:.40}.")
+    return {key: value for key, value in side.items() if value is not None} | stated
 
 
 def _declaration(config: Json) -> Json | None:
@@ -63,5 +110,7 @@ def _declaration(config: Json) -> Json | None:
 def _looks_quantized(tensor: StoredTensor) -> bool:
     name, dtype, _ = tensor.entry
     last = name.rpartition(".")[2]
-    is_codes = dtype not in FLOATS and (dtype.startswith("F8") or last.endswith(("weight", "_blocks", "_scales")))
-    return is_codes or last in _PACKED_NAMES or any(part in name for part in _PACKED_PARTS)
+    is_weight = last.endswith(("weight", "_proj", "_blocks", "_scales"))
+    is_codes = dtype not in FLOATS and (dtype.startswith("F8") or is_weight)
+    is_scale = last.endswith("_scale") and last.removesuffix("_scale") in _SCALE_PREFIXES
+    return is_codes or is_scale or last in _PACKED_NAMES or any(part in name for part in _PACKED_PARTS)

@@ -1,188 +1,193 @@
-"""AMD Quark's native export, for MXFP4.
+"""AMD Quark's native export.
 
-Under each quantized module, `weight` is uint8 [N, K/2] with the low nibble first, and `weight_scale` is e8m0 bytes
-[N, K/32]. A module's tensors say whether it is quantized. The config says how, and is a cross-check.
+Floats are `weight` [N, K] as a bit stream along K. Integers in groups are stored transposed, with `weight_scale`
+[G, N]; 4-bit ones are packed into int32 along their last axis, in AWQ's order unless `pack_method` is `order`.
+KV scales are the `output_scale` of `k_proj` and `v_proj`, and apply before RoPE unless `kv_cache_post_rope` is set.
 """
 
-from collections.abc import Mapping
-from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from dataclasses import replace
 
+from quantscope.checkpoints.dialects import common, kv
+from quantscope.checkpoints.dialects.common import FP8, MISMATCH, Exclusions, Module, Tensors, choice, field, size
 from quantscope.checkpoints.jsonfiles import Json
-from quantscope.checkpoints.spec import LayerSpec, Reading
-from quantscope.checkpoints.tensors import FLOATS, Entry, StoredTensor
+from quantscope.checkpoints.packing import Packing
+from quantscope.checkpoints.spec import LayerSpec, QuantizerSpec, Reading
 from quantscope.errors import QuantscopeError
-from quantscope.formats.schemes import MXFP4, Scheme, get_scheme
+from quantscope.formats.elements import E2M1, E2M3, E3M2, E4M3FN, E5M2, INTEGERS
+from quantscope.formats.schemes import CHANNEL, SCALE_RULES, TENSOR, Scheme, mx
 
-T = TypeVar("T")
-
-_UNREAD = "This version reads Quark's MXFP4 only."
-_MISMATCH = "The file is damaged or config.json belongs to another export."
-# The fields that make a tensor spec MXFP4. The first value of each is the one written; None allows it to be absent.
-_MXFP4_SPEC: dict[str, tuple[object, ...]] = {
-    "dtype": ("fp4",),
-    "qscheme": ("per_group",),
-    "group_size": (32,),
-    "ch_axis": (-1,),
-    "scale_format": ("e8m0",),
-    "round_method": ("half_even", None),
-    "is_scale_quant": (False, None),
-    "block_size": (None,),
-    "mx_element_dtype": (None,),
+# Quark's dtype -> the element, and the dtype of the tensor that holds it
+_DTYPES = {
+    "fp4": (E2M1, "U8"),
+    "fp6_e2m3": (E2M3, "U8"),
+    "fp6_e3m2": (E3M2, "U8"),
+    "fp8_e4m3": (E4M3FN, "F8_E4M3"),
+    "fp8_e5m2": (E5M2, "F8_E5M2"),
+    "int4": (INTEGERS[4], "I32"),
+    "uint4": (INTEGERS[4], "I32"),
+    "int8": (INTEGERS[8], "I8"),
+    "uint8": (INTEGERS[8], "U8"),
 }
 # Algorithms that are folded into the stored tensors, and the switches that leave a rotation to do at run time.
-_FOLDED = ("awq", "gptq", "gptaq", "qronos", "autoround", "smooth", "autosmoothquant", "rotation", "quarot")
+_ROUNDING = ("gptq", "gptaq", "qronos", "autoround")
+_RESCALING = ("awq", "smooth", "autosmoothquant", "rotation", "quarot")
 _ONLINE = ("online_r1_rotation", "r3", "r4", "online_had", "online-had")
 
 
-def read(config: Json, tensors: dict[str, StoredTensor]) -> Reading:
-    reading = Reading()
-    try:
-        rules = _Rules(config)
-    except QuantscopeError as error:
-        return Reading(problems=[str(error)])
-    modules: dict[str, dict[str, StoredTensor]] = {}
-    for name, tensor in tensors.items():
-        module, _, part = name.rpartition(".")
-        modules.setdefault(module, {})[part] = tensor
-    for name, parts in modules.items():
-        if "weight_scale" in parts or ("weight" in parts and parts["weight"].entry.dtype not in FLOATS):
-            try:
-                reading.layers[name] = _read_layer(name, parts, *rules.schemes_of(name))
-            except QuantscopeError as error:
-                reading.problems.append(f"{name}: {error}")
-    return reading
-
-
-def entries(name: str, shape: tuple[int, ...], scheme: Scheme) -> list[Entry]:
-    """The tensors of a quantized module: its codes, then its scales."""
-    codes, scales = scheme.packed_shapes(*shape)
-    return [Entry(f"{name}.weight", "U8", codes), Entry(f"{name}.weight_scale", "U8", scales)]
-
-
-def write_config(weights: Scheme, activations: Scheme | None, exclude: list[str]) -> Json:
-    def spec(scheme: Scheme, dynamic: bool) -> Json:
-        return {field: values[0] for field, values in _MXFP4_SPEC.items()} | {
-            "is_dynamic": dynamic,
-            "observer_cls": "PerBlockMXObserver",
-            "scale_calculation_mode": scheme.scale_rule,
-            "scale_type": "float",
-            "symmetric": None,
-        }
-
-    return {
-        "quant_method": "quark",
-        "quant_mode": "eager_mode",
-        "version": "0.13",  # the release whose layout this is
-        "global_quant_config": {
-            "weight": spec(weights, dynamic=False),
-            "input_tensors": activations and spec(activations, dynamic=True),
-            "output_tensors": None,
-            "bias": None,
-            "target_device": None,
-        },
-        "exclude": exclude,
-        "layer_quant_config": {},
-        "layer_type_quant_config": {},
-        "kv_cache_quant_config": {},
-        "kv_cache_post_rope": False,
-        "softmax_quant_spec": None,
-        "algo_config": None,
-        "export": {
-            "weight_format": "real_quantized",
-            "pack_method": "reorder",
-            "kv_cache_group": [],
-            "min_kv_scale": 0.0,
-            "weight_merge_groups": None,
-        },
-    }
-
-
-class _Rules:
-    """The config's say on each layer. Precedence: exclude, the first matching override, the layer's type, global."""
-
-    def __init__(self, config: Json) -> None:
-        export = _field(config, "export", dict)
-        if (stored := export.get("weight_format", "real_quantized")) != "real_quantized":
-            raise QuantscopeError(f"The export's weight_format is {stored!r:.40}. Only real_quantized is read.")
-        if (packing := export.get("pack_method")) not in ("reorder", "order", None):  # alike for FP4
-            raise QuantscopeError(f"The export's pack_method is {packing!r:.40}. Only reorder and order are read.")
-        for key in ("kv_cache_quant_config", "softmax_quant_spec"):
-            if config.get(key):
-                raise QuantscopeError(f"The config quantizes attention itself ({key}). {_UNREAD}")
-        algorithms = config.get("algo_config") or []
-        for algorithm in algorithms if isinstance(algorithms, list) else [algorithms]:
-            name = algorithm.get("name") if isinstance(algorithm, dict) else algorithm
-            if not isinstance(algorithm, dict) or name not in _FOLDED or any(map(algorithm.get, _ONLINE)):
-                raise QuantscopeError(f"algo_config has {name!r:.40}, which may need a step at run time. {_UNREAD}")
-
-        by_type = _field(config, "layer_type_quant_config", dict)
-        if others := set(by_type) - {"Linear"}:
-            raise QuantscopeError(f"layer_type_quant_config quantizes {', '.join(sorted(others))}. {_UNREAD}")
-        self.default = by_type.get("Linear", config.get("global_quant_config"))
-        self.overrides = _field(config, "layer_quant_config", dict)
-        if pattern := next((key for key in self.overrides if key.startswith("re:")), None):
-            raise QuantscopeError(
-                f"layer_quant_config has the regular expression {pattern!r:.60}. Only globs are read."
-            )
-        self.excluded = {str(entry) for entry in _field(config, "exclude", list)}
-        self.excluded_globs = [entry for entry in self.excluded if set(entry) & set("*?[")]
-
-    def schemes_of(self, name: str) -> tuple[Scheme, Scheme | None]:
-        if name in self.excluded or any(fnmatchcase(name, glob) for glob in self.excluded_globs):
-            raise QuantscopeError(f"it is stored quantized, but the config's exclude list names it. {_MISMATCH}")
-        layer = next((layer for glob, layer in self.overrides.items() if fnmatchcase(name, glob)), self.default)
-        if not isinstance(layer, dict) or layer.get("weight") is None:
-            raise QuantscopeError(f"it is stored quantized, but the config gives it no weight scheme. {_MISMATCH}")
-        for key in ("output_tensors", "bias"):
-            if layer.get(key) is not None:
-                raise QuantscopeError(f"the config quantizes its {key}. {_UNREAD}")
-        weights, inputs = _scheme(layer, "weight"), layer.get("input_tensors")
-        if inputs is None:
-            return weights, None
-        activations = _scheme(layer, "input_tensors")
-        if inputs.get("is_dynamic") is not True:
-            raise QuantscopeError(f"its input_tensors have static scales. {_UNREAD}")
-        return weights, activations
-
-
-def _scheme(layer: Json, key: str) -> Scheme:
-    spec = layer[key]
-    if not isinstance(spec, dict):
-        raise QuantscopeError(f"its {key} spec has several stages or is malformed. {_UNREAD}")
-    for field, allowed in _MXFP4_SPEC.items():
-        value = spec.get(field)
-        if value not in allowed and (key, field, value) != ("weight", "ch_axis", 1):  # a matrix's last axis
-            raise QuantscopeError(f"its {key} spec has {field} {value!r:.40}, not {allowed[0]!r}. {_UNREAD}")
-    return get_scheme(MXFP4, spec.get("scale_calculation_mode"))
-
-
-def _read_layer(name: str, parts: dict[str, StoredTensor], scheme: Scheme, activations: Scheme | None) -> LayerSpec:
-    for part in ("weight", "weight_scale"):
-        if part not in parts:
-            raise QuantscopeError(f"its {part} tensor is missing. {_MISMATCH}")
-    if extra := sorted(set(parts) - {"weight", "weight_scale", "bias"}):
-        raise QuantscopeError(f"it has tensors that MXFP4 does not use: {', '.join(extra)}. {_MISMATCH}")
-    codes, scales, bias = parts["weight"], parts["weight_scale"], parts.get("bias")
-    if codes.entry.dtype != "U8" or len(codes.entry.shape) != 2 or 0 in codes.entry.shape:
-        raise QuantscopeError(f"weight is {codes.entry}, but MXFP4 codes are U8 [out, in / 2]. {_MISMATCH}")
-    shape = codes.entry.shape[0], codes.entry.shape[1] * 8 // scheme.element.bits
-    wanted = entries(name, shape, scheme)[1]
-    if scales.entry.dtype not in ("U8", "F8_E8M0") or scales.entry.shape != wanted.shape:
+def read(config: Json, tensors: Tensors) -> Reading:
+    export = field(config, "export", dict)
+    choice(export, "weight_format", ["real_quantized"], "real_quantized")
+    in_awq_order = choice(export, "pack_method", ("reorder", "order"), "reorder") == "reorder"
+    if config.get("softmax_quant_spec"):
+        raise QuantscopeError("the config quantizes attention's softmax, which this version does not read.")
+    rescaled = _check_algorithms(config.get("algo_config") or [])
+    by_type = field(config, "layer_type_quant_config", dict)
+    if others := sorted(set(by_type) - {"Linear"}):
         raise QuantscopeError(
-            f"weight_scale is {scales.entry}, but {shape[1]} inputs in groups of {scheme.group_size} need {wanted}. "
-            f"{_MISMATCH}"
+            f"layer_type_quant_config quantizes {', '.join(others)}, which this version does not read."
         )
-    if bias is not None and (bias.entry.dtype not in FLOATS or bias.entry.shape != shape[:1]):
-        raise QuantscopeError(f"bias is {bias.entry}, but {shape[0]} outputs need a float [{shape[0]}]. {_MISMATCH}")
-    return LayerSpec(name, shape, scheme, activations, codes, scales, bias)
+    default = by_type.get("Linear", config.get("global_quant_config"))
+    overrides, for_kv = field(config, "layer_quant_config", dict), field(config, "kv_cache_quant_config", dict)
+    excluded = Exclusions(config, "exclude")
+
+    def config_of(name: str, *tables: Json) -> Json:
+        """The first entry that matches replaces the default entirely."""
+        entries = (entry for table in tables for pattern, entry in table.items() if common.matches(pattern, name))
+        return field({"layer config": next(entries, default)}, "layer config", dict)
+
+    def outputs_of(module: Module) -> QuantizerSpec | None:
+        """An excluded `k_proj` or `v_proj` can still have one, and an old export keeps it under another name."""
+        spec = config_of(module.name, for_kv, overrides).get("output_tensors")
+        if module.name.rpartition(".")[0] in kv_scales and "output_scale" not in module.parts:
+            return None
+        return _quantizer(module, spec, "output")
+
+    def read_layer(module: Module) -> LayerSpec:
+        excluded.check(module.name)
+        return _read_layer(module, config_of(module.name, overrides), outputs_of(module), in_awq_order)
+
+    rest, kv_scales = kv.split_off(tensors)
+    modules = common.by_module(rest)
+    reading = common.read_layers(modules, common.has_codes, read_layer)
+    reading.rescaled = rescaled
+    for name, parts in modules.items():
+        if "output_scale" in parts and not common.has_codes(parts) and (spec := outputs_of(Module(name, parts))):
+            reading.outputs[name] = spec
+    after_rope = choice(config, "kv_cache_post_rope", (True, False), False)
+    if after_rope:
+        _move_after_rope(reading)
+    return kv.add(reading, kv_scales, rest, declared=False, before_rope=not after_rope)
 
 
-def _field(config: Mapping[str, Any], key: str, kind: type[T]) -> T:
-    """An optional list or object, empty where it is absent or null."""
-    value = config.get(key)
-    if value is None:
-        return kind()
-    if not isinstance(value, kind):
-        raise QuantscopeError(f"The config's {key} should be a {kind.__name__}, but is {value!r:.60}.")
-    return value
+def _check_algorithms(algorithms: object) -> bool:
+    """Returns whether any has rescaled or rotated the weights."""
+    names = []
+    for algorithm in algorithms if isinstance(algorithms, list) else [algorithms]:
+        name = algorithm.get("name") if isinstance(algorithm, dict) else algorithm
+        if not isinstance(algorithm, dict) or name not in (*_ROUNDING, *_RESCALING) or any(map(algorithm.get, _ONLINE)):
+            raise QuantscopeError(
+                f"algo_config has {name!r:.40}, which may need a step at run time that this version lacks."
+            )
+        names.append(name)
+    return any(name in _RESCALING for name in names)
+
+
+def _read_layer(module: Module, layer: Json, outputs: QuantizerSpec | None, in_awq_order: bool) -> LayerSpec:
+    if layer.get("weight") is None:
+        raise QuantscopeError(f"it is stored quantized, but the config gives it no weight scheme. {MISMATCH}")
+    if layer.get("bias") is not None:
+        raise QuantscopeError("the config quantizes its bias, which this version does not read.")
+    scheme, name = _scheme(layer["weight"], "weight")
+    is_integer, bits, dtype = scheme.element.is_integer, scheme.element.bits, _DTYPES[name][1]
+    transposed = is_integer and scheme.block not in (TENSOR, CHANNEL)
+    packing = Packing(bits, transposed, transposed, dtype == "I32" and in_awq_order, signed=name.startswith("int"))
+
+    rows, length = module.peek("weight", (dtype, f"{dtype}FNUZ") if dtype in FP8 else [dtype])
+    dtype = module.parts["weight"].entry.dtype
+    scheme = replace(scheme, element=FP8.get(dtype, scheme.element))
+    columns = length * (32 if dtype == "I32" else 8) // bits
+    shape = (module.peek("weight_scale", common.SCALE_FLOATS)[1], rows) if transposed else (rows, columns)
+    if scheme.is_mx:
+        scheme.check_width(shape[1])
+    zeros = None
+    zeros_packing = replace(packing, along_out=scheme.block != TENSOR, transposed=True)
+    if is_integer and (not scheme.symmetric or name.startswith("u") or "weight_zero_point" in module.parts):
+        zeros = module.packed("weight_zero_point", dtype, zeros_packing, scheme.scale_shape(shape))
+    return module.finish(
+        shape,
+        scheme,
+        codes=module.packed("weight", dtype, packing, shape),
+        packing=packing,
+        scales=module.scales("weight_scale", scheme, shape, transposed),
+        scales_transposed=transposed,
+        zeros=zeros,
+        zeros_packing=zeros_packing,
+        inputs=_quantizer(module, layer.get("input_tensors"), "input"),
+        outputs=outputs,
+    )
+
+
+def _quantizer(module: Module, spec: object, side: str) -> QuantizerSpec | None:
+    if spec is None:
+        return None
+    scheme, name = _scheme(spec, f"{side}_tensors")
+    if isinstance(spec, dict) and choice(spec, "is_dynamic", (True, False)):
+        if name.startswith("u") and scheme.symmetric:
+            raise QuantscopeError(f"its {side}_tensors are symmetric but unsigned, which this version does not read.")
+        return QuantizerSpec(scheme)
+    if scheme.block != TENSOR:
+        raise QuantscopeError(
+            f"its {side}_tensors have static scales {scheme.sharing()}. Only one for a tensor is read."
+        )
+    zero = f"{side}_zero_point"
+    has_zero = scheme.element.is_integer and (not scheme.symmetric or name.startswith("u") or zero in module.parts)
+    if has_zero and scheme.element.bits != 8:
+        raise QuantscopeError(f"its {side}_tensors are static {name}, which this version does not read.")
+    stored_zero = module.scalar(zero, [_DTYPES[name][1]]) if has_zero else None
+    return QuantizerSpec(scheme, module.scalar(f"{side}_scale"), stored_zero)
+
+
+def _scheme(spec: object, key: str) -> tuple[Scheme, str]:
+    """With Quark's name for its dtype."""
+    if not isinstance(spec, dict):
+        raise QuantscopeError(f"its {key} spec has several stages or is malformed, and this version does not read it.")
+    try:
+        return _parse_scheme(spec, is_weight=key == "weight")
+    except QuantscopeError as error:
+        raise QuantscopeError(f"for its {key}, {error}") from None
+
+
+def _parse_scheme(spec: Json, is_weight: bool) -> tuple[Scheme, str]:
+    name = choice(spec, "dtype", _DTYPES)
+    element = _DTYPES[name][0]
+    choice(spec, "round_method", ["half_even"], "half_even")
+    choice(spec, "is_scale_quant", [False], False)
+    choice(spec, "zero_point_type", ["int32"], "int32")
+    needs_mx = not element.is_integer and element.bits < 8
+    sharing = choice(spec, "qscheme", ["per_group"] if needs_mx else ("per_tensor", "per_channel", "per_group"))
+    block = TENSOR
+    if sharing == "per_channel":
+        choice(spec, "ch_axis", (0, -2) if is_weight else (1, -2))  # the output channel, or the token
+        block = CHANNEL
+    elif sharing == "per_group":
+        choice(spec, "ch_axis", (-1, 1) if is_weight else [-1])
+        block = 1, size(spec.get("group_size"), "group_size")
+    formats = ["e8m0"] if needs_mx else (None, "float32") if element.is_integer else (None, "float32", "e8m0")
+    if choice(spec, "scale_format", formats) == "e8m0":
+        choice({"group_size": block[1]}, "group_size", [32])
+        return mx(element, choice(spec, "scale_calculation_mode", SCALE_RULES, "even")), name
+    return Scheme(
+        element, block, symmetric=not element.is_integer or choice(spec, "symmetric", (True, False), True)
+    ), name
+
+
+def _move_after_rope(reading: Reading) -> None:
+    outputs = reading.outputs | {name: spec.outputs for name, spec in reading.layers.items() if spec.outputs}
+    for attention in [name.removesuffix(".k_proj") for name in outputs if name.endswith(".k_proj")]:
+        names = f"{attention}.k_proj", f"{attention}.v_proj"
+        if not all(name in outputs and outputs[name].scheme == kv.SCHEME and outputs[name].scale for name in names):
+            raise QuantscopeError(f"{attention}: kv_cache_post_rope needs static FP8 scales for both keys and values.")
+        reading.kv[attention] = outputs[names[0]], outputs[names[1]]
+        for name in names:
+            if reading.outputs.pop(name, None) is None:
+                reading.layers[name] = replace(reading.layers[name], outputs=None)

@@ -1,0 +1,57 @@
+"""The multiply of a mixture of experts, as one opaque operator: each row of input meets its own expert's weight.
+
+Which experts are needed depends on the data. Keeping that inside the operator lets a model compile as one graph.
+For now it loops over the routed experts, which waits for the device once.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from quantscope_kernels import ops
+from quantscope_kernels.errors import QuantscopeError
+from quantscope_kernels.layout import Packed
+
+
+def routed_linear(x: Tensor, experts: Tensor, stack: Packed | Tensor) -> Tensor:
+    """`y[t] = x[t] @ stack[experts[t]].T`, for x [T, K] and a stack [E, N, K], packed or dense.
+
+    The weights of an expert that no row names are never read.
+    """
+    # A dense stack goes in place of the codes, with no scales.
+    weight = (stack, None, None, None, None, None, [0]) if isinstance(stack, Tensor) else ops.flatten(stack)
+    return _routed_op(x, experts, 0, *weight)
+
+
+def _routed(x: Tensor, experts: Tensor, backward_width: int, *weight: Any) -> Tensor:
+    """Given `backward_width`, which is K, it multiplies by the weight rather than by its transpose."""
+    y = _empty_result(x, experts, backward_width, *weight)
+    order = experts.argsort(stable=True)
+    routed, counts = (part.tolist() for part in experts[order].unique_consecutive(return_counts=True))
+    if outside := [expert for expert in routed if not 0 <= expert < len(weight[0])]:
+        raise QuantscopeError(f"A token is routed to expert {outside[0]}, but there are {len(weight[0])}.")
+    stack = None if weight[1] is None else ops.unflatten(weight)
+    for expert, rows in zip(routed, order.split(counts) if routed else (), strict=True):
+        if stack is not None and not backward_width:
+            y[rows] = ops.linear(x[rows].detach(), stack.expert(expert))
+        else:
+            dense = weight[0][expert] if stack is None else ops.dequantize(stack.expert(expert), x.dtype)
+            y[rows] = x[rows] @ (dense if backward_width else dense.T)
+    return y
+
+
+def _empty_result(x: Tensor, experts: Tensor, backward_width: int, codes: Tensor, *_: Any) -> Tensor:
+    return x.new_empty((x.shape[0], backward_width or codes.shape[1]))
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    experts, backward_width, *weight = ctx.arguments
+    width = weight[0].shape[-1] if weight[1] is None else ops.unflatten(tuple(weight)).layout.width
+    return _routed_op(grad, experts, 0 if backward_width else width, *weight), *[None] * len(ctx.arguments)
+
+
+_routed_op = ops.define(
+    "routed_linear", f"Tensor x, Tensor experts, SymInt backward_width, {ops.WEIGHT_SCHEMA}", _routed
+)
+_routed_op.register_fake(_empty_result)
+_routed_op.register_autograd(_gradients, setup_context=ops.save_weight)

@@ -1,0 +1,93 @@
+"""How a weight lies in memory.
+
+    weight[o, i] = (element(code[o, i]) - zero[block]) * (scale[block] * global_scale)
+
+Codes are a little-endian bit stream for each row. A block is a rectangle, and those at the edges may be partial.
+Every tensor has an integer dtype, floats being held as their bits, so that `module.to(dtype)` cannot change one.
+Descriptions are all integers, so that they can pass through torch's operators.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+# Which codes of an element are not numbers.
+INTEGER, FINITE, FN, FNUZ, IEEE = range(5)  # none; none; all ones is NaN; -0 is NaN; infinities and NaN as in float32
+# What a scale's bits mean.
+E8M0, E4M3, BFLOAT16, FLOAT16, FLOAT32 = range(5)
+
+
+class Encoding(NamedTuple):
+    """An element format. A float has a sign, an exponent less `bias`, and a mantissa. An integer is `code - bias`."""
+
+    kind: int
+    bits: int
+    mantissa_bits: int
+    bias: int
+
+
+class Layout(NamedTuple):
+    element: Encoding
+    scale_format: int
+    block_rows: int
+    block_columns: int
+    width: int
+    global_divides: bool = False
+
+    def flatten(self) -> list[int]:
+        return [*self.element, self.scale_format, self.block_rows, self.block_columns, self.width, +self.global_divides]
+
+    @staticmethod
+    def unflatten(numbers: list[int]) -> "Layout":
+        scale_format, block_rows, block_columns, width, divides = numbers[4:]
+        return Layout(Encoding(*numbers[:4]), scale_format, block_rows, block_columns, width, bool(divides))
+
+
+class Packed(NamedTuple):
+    """A weight [N, K]. In a stack of experts every tensor has one more, leading axis."""
+
+    layout: Layout
+    codes: Tensor  # uint8 [N, ceil(K * bits / 8)]
+    scales: Tensor  # [blocks down, blocks across]
+    zeros: Tensor | None = None  # int8, shaped as the scales
+    global_scale: Tensor | None = None  # the bits of a float32 []
+    permutation: Tensor | None = None  # int32 [K]: the input that each stored column multiplies, for act-order
+    groups: Tensor | None = None  # int32 [K]: each stored column's block, only where blocks differ in width
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        return self[1:]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Packed":
+        rest = [None if tensor is None else change(tensor) for tensor in self[3:]]
+        return Packed(self.layout, change(self.codes), change(self.scales), *rest)
+
+    def expert(self, index: int) -> "Packed":
+        return self.map(lambda tensor: tensor[index])
+
+
+class Rounding(NamedTuple):
+    """How activations are quantized and dequantized again."""
+
+    element: Encoding
+    scale_format: int  # E8M0 for MX, E4M3 for NVFP4, or FLOAT32
+    group: int  # values that share a scale found at run time; or one of the three below
+    carry: int = 0  # the rule for E8M0 scales: see `rounding.scale_bytes`
+    symmetric: bool = True
+    global_divides: bool = False
+
+    def flatten(self) -> list[int]:
+        return [*self.element, self.scale_format, self.group, self.carry, +self.symmetric, +self.global_divides]
+
+    @staticmethod
+    def unflatten(numbers: list[int]) -> "Rounding":
+        scale_format, group, carry, symmetric, divides = numbers[4:]
+        return Rounding(Encoding(*numbers[:4]), scale_format, group, carry, bool(symmetric), bool(divides))
+
+
+PER_TOKEN, PER_TENSOR, STATIC = 0, -1, -2
+
+# MXFP4, the layout that has tuned kernels: two e2m1 codes a byte, and one e8m0 byte for every 32 inputs.
+E2M1 = Encoding(FINITE, bits=4, mantissa_bits=1, bias=1)
+BLOCK, BLOCK_BYTES = 32, 16

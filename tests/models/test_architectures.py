@@ -1,0 +1,143 @@
+"""Whole models of many kinds, against stock transformers on the same rounded weights."""
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import quantscope as qs
+from support import SAMPLE, W4A4, expected, fixture, max_error, round_to_mxfp4, variant
+
+IDS = torch.arange(3, 35).view(2, 16)
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 70}
+SIZES |= {"num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+KINDS = {
+    **{kind: {"head_dim": 32} for kind in ("qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3", "olmo2")},
+    "gpt_neox": {},
+    "gpt2": {},
+    "opt": {"ffn_dim": 96, "word_embed_proj_dim": 64},
+    "mixtral": {"num_local_experts": 11},
+    "qwen3_moe": EXPERTS | {"num_experts": 4},
+    "qwen2_moe": EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32},
+    "deepseek_v3": EXPERTS
+    | {
+        "n_routed_experts": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+        "kv_lora_rank": 32,
+        "q_lora_rank": 32,
+    },
+}
+
+
+def stock(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+
+def save_float(kind, folder, **options):
+    config = transformers.AutoConfig.for_model(kind, **SIZES, **KINDS[kind], initializer_range=0.1)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder, **options)
+    return folder
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_quantized_and_float_models_and_their_pairing(tmp_path, kind):
+    base = save_float(kind, tmp_path / "float")
+    checkpoint = qs.quantize_checkpoint(base, tmp_path / "mxfp4")
+    assert len(checkpoint.layers) >= 8
+
+    def round_layers(stored):
+        flip = torch.t if kind == "gpt2" else torch.clone
+        for name in (f"{layer}.weight" for layer in checkpoint.layers):
+            stored[name] = flip(round_to_mxfp4(flip(stored[name]).contiguous()).float()).contiguous()
+
+    want = stock(variant(base, tmp_path / "rounded", round_layers))(IDS).logits
+    assert max_error(qs.load_model(checkpoint)(IDS).logits, want) <= 1e-5
+    assert max_error(qs.load_model(base)(IDS).logits, stock(base)(IDS).logits) <= 1e-5
+    assert qs.weight_error(checkpoint, base)["sqnr_db"].between(17, 20).all()
+
+
+def test_a_base_may_store_its_experts_stacked_under_other_names(tmp_path):
+    published = save_float("mixtral", tmp_path / "published")
+    stock(published).save_pretrained(tmp_path / "stacked", save_original_format=False)
+    checkpoint = qs.quantize_checkpoint(published, tmp_path / "mxfp4")
+    assert "model.layers.0.block_sparse_moe.experts.10.w3" in checkpoint.layers
+    assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(tmp_path / "stacked/model.safetensors")
+    assert qs.weight_error(checkpoint, tmp_path / "stacked").equals(qs.weight_error(checkpoint, published))
+
+
+def test_gpt_oss_pairs_with_its_transposed_float_stack(tmp_path):
+    source = fixture("gptoss-mxfp4")
+
+    def to_float(stored):
+        for name, weight in expected(source, "weights").items():
+            name = name.removesuffix(".weight")
+            del stored[f"{name}_blocks"], stored[f"{name}_scales"]
+            stored[name] = weight.mT.contiguous()
+
+    base = variant(source, tmp_path / "float", to_float, lambda config: config.pop("quantization_config"))
+    assert set(qs.weight_error(source, base)["noise"]) == {0}
+    assert qs.compare(source, base, tokens=IDS).kl < 1e-9
+
+
+def test_mllama_under_its_published_names(tmp_path):
+    source = fixture("quark-mllama-fp8")
+
+    def publish(stored):
+        for name in list(stored):
+            new = name.replace("model.language_model.", "language_model.model.").removeprefix("model.")
+            stored["language_model." * name.startswith("lm_head") + new] = stored.pop(name)
+
+    folder, io = variant(source, tmp_path / "published", publish), expected(source, "io")
+    assert qs.open(folder).layers[0].startswith("language_model.model.layers")
+    given = {key: io[key] for key in ("input_ids", "pixel_values", "aspect_ratio_ids", "aspect_ratio_mask")}
+    assert qs.load_model(folder)(**given).logits.equal(qs.load_model(source)(**given).logits)
+
+
+def test_a_quantized_head_is_not_tied_to_the_embedding(tmp_path, quantized_sample):
+    embedding = load_file(SAMPLE / "model.safetensors")["model.embed_tokens.weight"]
+    head = {f"lm_head.{key}": tensor for key, tensor in qs.QuantLinear(qs.quantize(embedding)).state_dict().items()}
+    folder = variant(
+        quantized_sample.path,
+        tmp_path / "model",
+        lambda stored: stored.update(head),
+        lambda c: c["quantization_config"].update(exclude=[]),
+    )
+    model = qs.load_model(folder, dtype=torch.float32)
+    assert model.model.embed_tokens.weight.equal(embedding.float())
+    assert max_error(model(IDS).logits, model.model(IDS)[0] @ round_to_mxfp4(embedding).float().T) <= 1e-5
+    assert 17 < qs.weight_error(folder, SAMPLE).set_index("layer")["sqnr_db"]["lm_head"] < 20
+
+
+def test_an_unknown_architecture_is_still_analysed(tmp_path):
+    folder = variant(W4A4, tmp_path / "model", config=lambda config: config.update(model_type="novel"))
+    assert qs.scale_stats(folder).equals(qs.scale_stats(W4A4))
+    assert qs.load_layer(folder, qs.open(folder).layers[0])(torch.ones(384)).shape == (128,)
+
+
+def test_a_missing_expert_is_refused(tmp_path):
+    def drop(stored):
+        for name in [name for name in stored if "layers.1.mlp.experts.2.up_proj" in name]:
+            del stored[name]
+
+    with pytest.raises(qs.QuantscopeError, match=r"needs 8 matrices.*has 7"):
+        qs.load_model(variant(fixture("quark-moe-mxfp4"), tmp_path / "model", drop))
+
+
+def test_a_stack_of_experts_takes_one_mode():
+    folder, name = fixture("quark-moe-mxfp4"), "model.layers.0.mlp.experts.{}.down_proj".format
+    model = qs.load_model(folder, dequant={name(1): "load"})
+    experts = model.model.layers[0].mlp.experts
+    assert (experts.down.dequant, experts.gate_up[0].dequant) == ("load", "runtime")
+    with pytest.raises(qs.QuantscopeError, match="take one mode"):
+        qs.set_dequant(model, {name(0): "load", name(1): "unfused"})
+    qs.set_dequant(model, {name(3): "runtime", "model.layers.0.mlp.experts.gate_up.0": "load"})
+    assert (experts.down.dequant, experts.gate_up[0].dequant) == ("runtime", "load")
+
+
+def test_a_saved_state_that_no_dialect_describes_is_not_labelled_as_one(tmp_path):
+    qs.load_model(fixture("ct-fp8-static-kv")).save_pretrained(tmp_path)
+    with pytest.raises(qs.QuantscopeError, match="quantscope-state-dict"):
+        qs.open(tmp_path)

@@ -1,0 +1,193 @@
+"""What dialects share: taking a module's tensors with their shapes checked, and reading a config's fields."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+import regex
+
+from quantscope.checkpoints.names import spellings
+from quantscope.checkpoints.packing import Packing
+from quantscope.checkpoints.spec import LayerSpec, QuantizerSpec, Reading
+from quantscope.checkpoints.tensors import FLOATS, StoredTensor
+from quantscope.errors import QuantscopeError
+from quantscope.formats.elements import E4M3FN, E4M3FNUZ, E5M2, E5M2FNUZ
+from quantscope.formats.schemes import E4M3, E8M0, Scheme
+
+T = TypeVar("T")
+Tensors = dict[str, StoredTensor]
+
+MISMATCH = "The file is damaged or config.json belongs to another export."
+FP8 = {"F8_E4M3": E4M3FN, "F8_E4M3FNUZ": E4M3FNUZ, "F8_E5M2": E5M2, "F8_E5M2FNUZ": E5M2FNUZ}
+SCALE_FLOATS = ("F32", "BF16", "F16")
+_SCALE_DTYPES = {E8M0: ("U8", "F8_E8M0"), E4M3: ("F8_E4M3",)}
+_PATTERN_SECONDS, _PATTERN_LENGTH = 0.25, 10_000
+
+
+class Module:
+    """One quantized module's tensors. Each must be taken before `finish`, so that none is silently ignored."""
+
+    def __init__(self, name: str, parts: Tensors) -> None:
+        self.name, self.parts = name, dict(parts)
+
+    def first_of(self, *parts: str) -> str:
+        """The spelling that this module uses."""
+        return next((part for part in parts if part in self.parts), parts[0])
+
+    def peek(self, part: str, dtypes: Collection[str], ndim: int | None = 2) -> tuple[int, ...]:
+        """A tensor's shape."""
+        if part not in self.parts:
+            raise QuantscopeError(f"its {part} tensor is missing. {MISMATCH}")
+        entry = self.parts[part].entry
+        if entry.dtype not in dtypes or 0 in entry.shape or ndim not in (None, len(entry.shape)):
+            wanted = " or ".join(dtypes) + (f" in {ndim} dimensions" if ndim else "")
+            raise QuantscopeError(f"{part} is {entry}, but the config's scheme needs {wanted}. {MISMATCH}")
+        return entry.shape
+
+    def take(self, part: str, dtypes: Collection[str], shape: tuple[int, ...], reason: str) -> StoredTensor:
+        """Axes of length 1 may be missing or extra, as long as the others are in order."""
+        found = self.peek(part, dtypes, ndim=None)
+        lies_across = len(found) == len(shape) and found != shape and max(found, default=1) > 1
+        if _squeezed(found) != _squeezed(shape) or lies_across:
+            raise QuantscopeError(f"{part} has shape {list(found)}, but {reason} need {list(shape)}. {MISMATCH}")
+        return self.parts.pop(part)
+
+    def scalar(self, part: str, dtypes: Collection[str] = SCALE_FLOATS) -> StoredTensor:
+        return self.take(part, dtypes, (), "values for a whole tensor")
+
+    def packed(self, part: str, dtype: str, packing: Packing, shape: tuple[int, ...]) -> StoredTensor:
+        reason = f"{' × '.join(map(str, shape))} values of {packing.bits} bits"
+        return self.take(part, [dtype], packing.stored_shape(shape, dtype), reason)
+
+    def scales(self, part: str, scheme: Scheme, shape: tuple[int, ...], transposed: bool = False) -> StoredTensor:
+        wanted = scheme.scale_shape(shape)
+        reason = f"{shape[-2]} outputs and {shape[-1]} inputs with scales {'in ' * all(scheme.block)}{scheme.sharing()}"
+        dtypes = _SCALE_DTYPES.get(scheme.scales, SCALE_FLOATS)
+        return self.take(part, dtypes, wanted[::-1] if transposed else wanted, reason)
+
+    def g_idx(self, part: str, width: int) -> StoredTensor | None:
+        return self.take(part, ("I32", "I64"), (width,), f"{width} inputs") if part in self.parts else None
+
+    def static_inputs(self, scheme: Scheme, scale: str = "input_scale") -> QuantizerSpec:
+        return QuantizerSpec(scheme, self.scalar(scale))
+
+    def finish(self, shape: tuple[int, ...], scheme: Scheme, **fields: Any) -> LayerSpec:
+        bias = self.take("bias", FLOATS, shape[:-1], f"{shape[-2]} outputs") if "bias" in self.parts else None
+        if self.parts:
+            raise QuantscopeError(f"it has tensors that {scheme} does not use: {', '.join(self.parts)}. {MISMATCH}")
+        return LayerSpec(name=self.name, shape=shape, scheme=scheme, bias=bias, **fields)
+
+
+def by_module(tensors: Tensors) -> dict[str, Tensors]:
+    modules: dict[str, Tensors] = {}
+    for name, tensor in tensors.items():
+        module, _, part = name.rpartition(".")
+        modules.setdefault(module, {})[part] = tensor
+    return modules
+
+
+def stacks(tensors: Tensors, suffixes: Mapping[str, str]) -> dict[str, Tensors]:
+    """Stacked experts, whose tensors are named `<stack><suffix>` with no dot between, as modules with these parts."""
+    found: dict[str, Tensors] = {}
+    for name, tensor in tensors.items():
+        for suffix, part in suffixes.items():
+            stack = name.removesuffix(suffix)
+            if name.endswith(suffix) and stack.endswith("_proj") and stack.split(".")[-2:-1] == ["experts"]:
+                found.setdefault(stack, {})[part] = tensor
+    return found
+
+
+def has_codes(parts: Tensors) -> bool:
+    """For the dialects that keep the name `weight`."""
+    is_scaled = "weight_scale" in parts or "weight_scale_inv" in parts
+    return is_scaled or "weight_packed" in parts or ("weight" in parts and parts["weight"].entry.dtype not in FLOATS)
+
+
+def read_layers(
+    modules: dict[str, Tensors], is_quantized: Callable[[Tensors], bool], read_layer: Callable[[Module], LayerSpec]
+) -> Reading:
+    """A module's tensors say whether it is quantized. The config says how, and is a cross-check."""
+    reading = Reading()
+    for name, parts in modules.items():
+        if is_quantized(parts):
+            try:
+                reading.layers[name] = read_layer(Module(name, parts))
+            except PatternError:
+                raise
+            except QuantscopeError as error:
+                reading.problems.append(f"{name}: {error}")
+    return reading
+
+
+class PatternError(QuantscopeError):
+    """It would fail for every layer, so reading stops."""
+
+
+def matches_regex(pattern: str, name: str) -> bool:
+    """From the start of the name. A checkpoint's pattern gets a time limit."""
+    try:
+        if len(pattern) > _PATTERN_LENGTH or regex.search(r"\{\s*\d{4}", pattern) or pattern.count("{") > 2:
+            raise TimeoutError  # counted repeats are written out as the pattern is compiled, before any limit applies
+        return any(regex.match(pattern, spelled, timeout=_PATTERN_SECONDS) for spelled in spellings(name))
+    except (regex.error, RecursionError) as error:
+        raise PatternError(f"The config's pattern {pattern!r:.80} is not a regular expression: {error}.") from error
+    except TimeoutError as error:
+        raise PatternError(f"The config's pattern {pattern!r:.80} takes too long to match.") from error
+
+
+def matches(pattern: str, name: str) -> bool:
+    """A name, a shell glob, or `re:` and a regular expression."""
+    if pattern.startswith("re:"):
+        return matches_regex(pattern[3:], name)
+    return any(fnmatchcase(spelled, pattern) for spelled in spellings(name))
+
+
+class Exclusions:
+    """A list of modules that should be in float. Exports spell out thousands of names, so those are kept in a set."""
+
+    def __init__(self, config: Mapping[str, Any], *keys: str) -> None:
+        self.key = next((key for key in keys if config.get(key)), keys[0])
+        self.names = {str(entry) for entry in field(config, self.key, list)}
+        self.patterns = [entry for entry in self.names if entry.startswith("re:") or set(entry) & set("*?[")]
+
+    def check(self, name: str) -> None:
+        if self.names.intersection(spellings(name)) or any(matches(pattern, name) for pattern in self.patterns):
+            raise QuantscopeError(f"it is stored quantized, but the config's {self.key} list names it. {MISMATCH}")
+
+
+def field(config: Mapping[str, Any], key: str, kind: type[T]) -> T:
+    """An optional list or object, empty where it is absent or null."""
+    value = config.get(key)
+    if value is None:
+        return kind()
+    if not isinstance(value, kind):
+        raise QuantscopeError(f"the config's {key} should be a {kind.__name__}, but is {value!r:.60}.")
+    return value
+
+
+def choice(config: Mapping[str, Any], key: str, allowed: Iterable[T], default: T | None = None) -> T:
+    """A field that must have one of a few values. Text is compared in lower case."""
+    value = default if config.get(key) is None else config[key]
+    folded = value.strip().lower() if isinstance(value, str) else value
+    options = list(allowed)
+    for option in options:
+        if option == folded and isinstance(option, bool) == isinstance(folded, bool):
+            return option
+    known = ", ".join(str(option) for option in options if option is not None) or "none"
+    raise QuantscopeError(f"the config has {key} {value!r:.60}, which this version does not read (it reads {known}).")
+
+
+def size(value: object, key: str) -> int:
+    if type(value) is not int or not 0 < value < 1 << 31:
+        raise QuantscopeError(f"the config's {key} should be a positive whole number, but is {value!r:.60}.")
+    return value
+
+
+def block_shape(value: object, key: str) -> tuple[int, int]:
+    if not isinstance(value, list) or len(value) != 2:
+        raise QuantscopeError(f"the config's {key} should be [rows, columns], but is {value!r:.60}.")
+    return size(value[0], key), size(value[1], key)
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [side for side in shape if side != 1]

@@ -1,0 +1,153 @@
+"""compressed-tensors, as llm-compressor writes it.
+
+Packed codes are `weight_packed`, a bit stream along K; packed integers are stored plus half their range. Their zero
+points are packed the same way along N. 8-bit codes keep the name `weight`. NVFP4's global scales are divisors.
+"""
+
+from dataclasses import replace
+
+from quantscope.checkpoints.dialects import common, kv
+from quantscope.checkpoints.dialects.common import FP8, MISMATCH, Exclusions, Module, Tensors, choice, field, size
+from quantscope.checkpoints.jsonfiles import Json
+from quantscope.checkpoints.names import spellings
+from quantscope.checkpoints.packing import Packing
+from quantscope.checkpoints.spec import LayerSpec, QuantizerSpec, Reading
+from quantscope.checkpoints.tensors import StoredTensor
+from quantscope.errors import QuantscopeError
+from quantscope.formats.elements import E2M1, E4M3FN, INTEGERS
+from quantscope.formats.schemes import CHANNEL, E4M3, MXFP4, NVFP4, TENSOR, Scheme, mx
+
+# format -> the tensor that holds the codes, and its dtype where the format fixes that
+_FORMATS: dict[str, tuple[str, str | None]] = {
+    "pack-quantized": ("weight_packed", "I32"),
+    "mxfp4-pack-quantized": ("weight_packed", "U8"),
+    "nvfp4-pack-quantized": ("weight_packed", "U8"),
+    **dict.fromkeys(("int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized"), ("weight", None)),
+}
+
+
+def read(config: Json, tensors: Tensors) -> Reading:
+    if field(config, "sparsity_config", dict).get("format", "dense") != "dense":
+        raise QuantscopeError("its weights are stored sparse (sparsity_config), which this version does not read.")
+    if config.get("transform_config"):
+        raise QuantscopeError("it needs transforms at run time (transform_config), which this version does not apply.")
+    if cache := field(config, "kv_cache_scheme", dict):
+        for key, allowed in (("type", "float"), ("num_bits", 8), ("strategy", "tensor"), ("dynamic", False)):
+            choice(cache, key, [allowed], allowed)
+    groups, excluded = field(config, "config_groups", dict), Exclusions(config, "ignore")
+    by_target = {str(t): groups[key] for key in groups for t in field(field(groups, key, dict), "targets", list)}
+    patterns = sorted(target for target in by_target if target.startswith("re:"))
+
+    def read_layer(module: Module) -> LayerSpec:
+        excluded.check(module.name)
+        # The module's exact name wins, then a pattern, then its class.
+        matching = (pattern for pattern in patterns if common.matches(pattern, module.name))
+        target = next((t for t in (*spellings(module.name), *matching, "Linear") if t in by_target), None)
+        if target is None:
+            raise QuantscopeError(f"it is stored quantized, but no config group targets it. {MISMATCH}")
+        return _read_layer(module, by_target[target], config.get("format"))
+
+    rest, kv_scales = kv.split_off(tensors)
+    reading = common.read_layers(common.by_module(rest), common.has_codes, read_layer)
+    return kv.add(reading, kv_scales, rest, declared=bool(cache), before_rope=False)
+
+
+def _read_layer(module: Module, group: Json, default_format: object) -> LayerSpec:
+    if group.get("output_activations"):
+        raise QuantscopeError("the config quantizes its output_activations, which this version does not read.")
+    weights = field(group, "weights", dict)
+    scheme = _scheme(weights, ("tensor", "channel", "group", "tensor_group", "block"))
+    if default_format == "mixed-precision":  # early exports leave each group's format to its scheme
+        packed = "pack-quantized" if scheme.element.is_integer else f"{scheme}-pack-quantized"
+        default_format = packed if "weight_packed" in module.parts else "naive-quantized"
+    part, dtype = _FORMATS[choice({"format": group.get("format") or default_format}, "format", _FORMATS)]
+    is_integer, bits = scheme.element.is_integer, scheme.element.bits
+    if not {"I32": is_integer, "U8": scheme.element == E2M1, None: bits == 8}[dtype]:
+        raise QuantscopeError(f"the config's format does not hold {scheme} weights. {MISMATCH}")
+
+    out, length = module.peek(part, [dtype] if dtype else ["I8"] if is_integer else ("F8_E4M3", "F8_E4M3FNUZ"))
+    dtype, packing = module.parts[part].entry.dtype, Packing(bits, signed=part == "weight" and is_integer)
+    shape, extras = (out, length * (32 if dtype == "I32" else 8) // bits), []
+    if "weight_shape" in module.parts:
+        extras.append(module.take("weight_shape", ("I64", "I32"), (2,), "its two sides"))
+        shape = _true_shape(extras[0])
+    if dtype in FP8:
+        scheme = replace(scheme, element=FP8[dtype])
+    if scheme.is_mx or scheme.scales == E4M3:
+        scheme.check_width(shape[1])
+    if weights.get("actorder") in ("group", "dynamic", True):
+        module.peek("weight_g_idx", ("I32", "I64"), ndim=1)
+    zeros, zeros_packing = _zeros(module, scheme, shape)
+    return module.finish(
+        shape,
+        scheme,
+        codes=module.packed(part, dtype, packing, shape),
+        packing=packing,
+        scales=module.scales("weight_scale", scheme, shape),
+        zeros=zeros,
+        zeros_packing=zeros_packing,
+        global_scale=module.scalar("weight_global_scale") if scheme.scales == E4M3 else None,
+        g_idx=module.g_idx("weight_g_idx", shape[1]),
+        extras=tuple(extras),
+        inputs=_inputs(module, field(group, "input_activations", dict)),
+    )
+
+
+def _true_shape(tensor: StoredTensor) -> tuple[int, int]:
+    """The one place where a few bytes beyond the header are read: a row's last word may be padding."""
+    out, width = tensor.read().flatten().tolist()
+    if min(out, width) < 1:
+        raise QuantscopeError(f"weight_shape is {[out, width]}. {MISMATCH}")
+    return out, width
+
+
+def _zeros(module: Module, scheme: Scheme, shape: tuple[int, int]) -> tuple[StoredTensor | None, Packing | None]:
+    if not scheme.element.is_integer or (scheme.symmetric and "weight_zero_point" not in module.parts):
+        return None, None
+    module.peek("weight_zero_point", ("I32", "I8"), ndim=None)
+    dtype = module.parts["weight_zero_point"].entry.dtype
+    packing = Packing(scheme.element.bits, along_out=True) if dtype == "I32" else Packing(8, signed=True)
+    return module.packed("weight_zero_point", dtype, packing, scheme.scale_shape(shape)), packing
+
+
+def _inputs(module: Module, spec: Json) -> QuantizerSpec | None:
+    if not spec:
+        return None
+    dynamic = choice(spec, "dynamic", (True, False, "local"), False)
+    scheme = _scheme(spec, ("tensor", "token", "group", "tensor_group") if dynamic else ["tensor"])
+    if scheme.scales == E4M3:
+        return module.static_inputs(scheme, "input_global_scale") if dynamic == "local" else QuantizerSpec(NVFP4)
+    if dynamic:
+        return QuantizerSpec(scheme)
+    has_zero = scheme.element.is_integer and (not scheme.symmetric or "input_zero_point" in module.parts)
+    zero = module.scalar("input_zero_point", ["I8"]) if has_zero else None
+    return QuantizerSpec(scheme, module.scalar("input_scale"), zero)
+
+
+def _scheme(spec: Json, strategies: tuple[str, ...] | list[str]) -> Scheme:
+    group = spec.get("group_size")
+    implied = "tensor" if group is None else "channel" if group == -1 else "group"
+    strategy = choice(spec, "strategy", strategies, implied)
+    if strategy == "block":
+        block = common.block_shape(spec.get("block_structure"), "block_structure")
+    else:
+        block = (1, size(group, "group_size")) if "group" in strategy else TENSOR if strategy == "tensor" else CHANNEL
+    is_integer = choice(spec, "type", ("int", "float"), "int") == "int"
+    bits = choice(spec, "num_bits", INTEGERS if is_integer else (4, 8), 8)
+    symmetric = choice(spec, "symmetric", (True, False) if is_integer else [True], True)
+
+    if bits == 4 and not is_integer:
+        fp4 = {("tensor_group", 16): replace(NVFP4, global_divides=True), ("group", 32): MXFP4}.get(
+            (strategy, block[1])
+        )
+        if fp4 is None:
+            raise QuantscopeError(
+                f"the config has 4-bit floats {strategy!r} of {group!r}, which is neither MXFP4 nor NVFP4."
+            )
+        return fp4
+    if strategy == "tensor_group":
+        raise QuantscopeError("the config has a global scale (tensor_group), which this version reads for NVFP4 only.")
+    if is_integer:
+        return Scheme(INTEGERS[bits], block, symmetric=symmetric)
+    is_mx = block == (1, 32) and str(spec.get("scale_dtype")).endswith(("uint8", "e8m0fnu"))
+    return mx(E4M3FN, "even_as_fp4") if is_mx else Scheme(E4M3FN, block)

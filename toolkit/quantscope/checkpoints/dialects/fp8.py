@@ -1,0 +1,55 @@
+"""`quant_method: fp8`: DeepSeek's and transformers' block FP8, plain FP8, and Quark's older `fp8` mode.
+
+`weight` is FP8 [N, K]. Its scale multiplies, even under the name `weight_scale_inv`. Edge blocks may be partial, so
+the block size comes from the config and never from the shapes.
+"""
+
+import math
+
+from quantscope.checkpoints.dialects import common, kv
+from quantscope.checkpoints.dialects.common import FP8, Exclusions, Module, Tensors, choice, field
+from quantscope.checkpoints.jsonfiles import Json
+from quantscope.checkpoints.packing import Packing
+from quantscope.checkpoints.spec import LayerSpec, QuantizerSpec, Reading
+from quantscope.formats.schemes import CHANNEL, E8M0, FLOAT, TENSOR, Scheme
+
+_STACKED = {"": "weight", "_scale_inv": "weight_scale_inv", "_bias": "bias"}
+
+
+def read(config: Json, tensors: Tensors) -> Reading:
+    choice(field(config, "export", dict), "weight_format", ["real_quantized"], "real_quantized")
+    block = config.get("weight_block_size")
+    block = None if block is None else common.block_shape(block, "weight_block_size")
+    # In Quark's mode a null means weights only.
+    activations = choice({"activation_scheme": "dynamic"} | config, "activation_scheme", ("dynamic", "static", None))
+    powers_of_two = choice(config, "scale_fmt", ("float", "ue8m0"), "float") == "ue8m0"
+    excluded = Exclusions(config, "ignored_layers", "modules_to_not_convert")
+
+    def read_layer(module: Module) -> LayerSpec:
+        excluded.check(module.name)
+        shape = module.peek("weight", FP8, ndim=3 if module.name in stacked and block else 2)
+        dtype, scale = module.parts["weight"].entry.dtype, module.first_of("weight_scale", "weight_scale_inv")
+        count = math.prod(module.peek(scale, (*common.SCALE_FLOATS, "U8", "F8_E8M0"), ndim=None))
+        kind = FLOAT if module.parts[scale].entry.dtype in common.SCALE_FLOATS else E8M0
+        scheme = Scheme(FP8[dtype], block or (TENSOR if count == 1 else CHANNEL), kind)
+        inputs = None
+        if activations == "static":
+            inputs = module.static_inputs(
+                Scheme(FP8[dtype], TENSOR), module.first_of("input_scale", "activation_scale")
+            )
+        elif activations == "dynamic":
+            shared = (1, block[1]) if block else scheme.block
+            inputs = QuantizerSpec(
+                Scheme(FP8[dtype], shared, *((E8M0, "unclipped") if powers_of_two else (FLOAT, "even")))
+            )
+        codes = module.packed("weight", dtype, Packing(8), shape)
+        scales = module.scales(scale, scheme, shape)
+        return module.finish(shape, scheme, codes=codes, packing=Packing(8), scales=scales, inputs=inputs)
+
+    rest, kv_scales = kv.split_off(tensors)
+    stacked = common.stacks(rest, _STACKED)
+    reading = common.read_layers(common.by_module(rest) | stacked, common.has_codes, read_layer)
+    # Quark calibrates the outputs of k_proj and v_proj, and this spelling is Quark's.
+    declared = choice(config, "kv_cache_scheme", ("static", None)) is not None
+    before_rope = (declared or "export" in config) and not config.get("kv_cache_post_rope")
+    return kv.add(reading, kv_scales, rest, declared=declared, before_rope=before_rope)

@@ -1,0 +1,60 @@
+"""The ways in which files pack a matrix of small numbers, and undoing them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quantscope.checkpoints.tensors import DTYPES, StoredTensor
+from quantscope_kernels.codes import pack, unpack
+
+_FROM_AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibbles of a word hold values 0, 2, 4, 6, 1, 3, 5, 7
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How a matrix [out, columns] lies in a tensor. The default is ours: a little-endian bit stream for each row."""
+
+    bits: int
+    along_out: bool = False  # the stream runs down the outputs
+    transposed: bool = False  # the tensor's first axis is the columns
+    awq_order: bool = False
+    signed: bool = False  # two's complement, not value plus half the range
+    minus_one: bool = False  # GPTQ v1's zero points
+
+    def stored_shape(self, shape: tuple[int, ...], dtype: str) -> tuple[int, ...]:
+        *stack, out, columns = shape
+        word = 8 * DTYPES[dtype].itemsize
+        sides = (-(-out * self.bits // word), columns) if self.along_out else (out, -(-columns * self.bits // word))
+        return *stack, *(sides[::-1] if self.transposed else sides)
+
+    def codes(self, tensor: StoredTensor, shape: tuple[int, ...]) -> Tensor:
+        """One uint8 code for each element of `shape`."""
+        codes = unpack(self._bytes(tensor, shape), self.bits, _round_up(shape[-2 if self.along_out else -1]))
+        if self.awq_order:
+            codes = codes.unflatten(-1, (-1, 8))[..., _FROM_AWQ_ORDER].flatten(-2)
+        if self.minus_one and self.bits == 3:
+            codes = (codes + 1) & 7
+        if self.signed:
+            codes = codes ^ (1 << (self.bits - 1))
+        return (codes.mT if self.along_out else codes)[..., : shape[-2], : shape[-1]]
+
+    def stream(self, tensor: StoredTensor, shape: tuple[int, ...]) -> Tensor:
+        """The codes in our own packing, which most files' bytes already are."""
+        if self.along_out or self.awq_order or self.signed:
+            return pack(self.codes(tensor, shape), self.bits)
+        return self._bytes(tensor, shape)[..., : -(-shape[-1] * self.bits // 8)]
+
+    def _bytes(self, tensor: StoredTensor, shape: tuple[int, ...]) -> Tensor:
+        """With the stream along the last axis."""
+        words = tensor.read().reshape(self.stored_shape(shape, tensor.entry.dtype))
+        if self.along_out != self.transposed:
+            words = words.mT
+        if self.minus_one and self.bits != 3:
+            # The producer took 1 from each field by one subtraction on the word, so a zero borrowed from the next.
+            words = (words.long() + sum(1 << shift for shift in range(0, 32, self.bits))).int()
+        return words.contiguous().view(-1).view(torch.uint8).view(*words.shape[:-1], -1)
+
+
+def _round_up(count: int) -> int:
+    return -(-count // 8) * 8

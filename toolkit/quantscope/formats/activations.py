@@ -1,0 +1,40 @@
+"""How a layer's inputs or outputs are quantized."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from quantscope.formats.schemes import E4M3, E8M0, TENSOR, Scheme, get_scheme
+from quantscope_kernels import layout
+from quantscope_kernels.layout import Rounding
+
+
+@dataclass(frozen=True, eq=False)
+class Activations:
+    """A scheme, with the calibrated values that it needs. For a stack they hold one number for each expert."""
+
+    scheme: Scheme
+    scale: Tensor | None = None  # float32: the static scale, or NVFP4's global one
+    zero: Tensor | None = None  # int8
+
+    @property
+    def rounding(self) -> Rounding:
+        scheme = self.scheme
+        group = scheme.block[1] or layout.PER_TOKEN
+        if scheme.block == TENSOR:
+            group = layout.PER_TENSOR if self.scale is None else layout.STATIC
+        scale_format = {E8M0: layout.E8M0, E4M3: layout.E4M3}.get(scheme.scales, layout.FLOAT32)
+        return Rounding(
+            scheme.element.encoding, scale_format, group, scheme.carry, scheme.symmetric, scheme.global_divides
+        )
+
+
+def get_activations(activations: str | Scheme | Activations) -> Activations:
+    """A scheme's name means that scheme with scales found at run time."""
+    return activations if isinstance(activations, Activations) else Activations(get_scheme(activations))
+
+
+def describe(scheme: Scheme, is_static: bool) -> str:
+    if scheme.scales == E4M3 or scheme.is_mx:
+        return scheme.name
+    return f"{scheme.element.name}, {'static' if is_static else 'dynamic'}, {scheme.sharing('token')}"

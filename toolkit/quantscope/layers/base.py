@@ -1,0 +1,151 @@
+"""What every layer on a quantized weight shares: holding it in a mode, moving it, and saving it."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from quantscope.errors import FallbackWarning, QuantscopeError, check_choice
+from quantscope.formats.activations import Activations, get_activations
+from quantscope.formats.schemes import E8M0
+from quantscope.formats.weight import QuantizedWeight
+from quantscope.layers import state
+from quantscope.layers.quantizer import Quantizer
+from quantscope_kernels import ops
+from quantscope_kernels.layout import Packed
+
+MODES = ("runtime", "load", "unfused")
+_PACKED_BUFFERS = Packed._fields[1:]
+
+
+class QuantLayer(nn.Module):
+    """See `QuantLinear` for the arguments. Nothing is left to do after the constructor returns."""
+
+    expanded: Tensor
+    bias: Tensor | None
+    input_quantizer: Quantizer | None
+
+    def __init__(
+        self,
+        weight: QuantizedWeight,
+        bias: Tensor | None,
+        activations: str | Activations | None,
+        dequant: str,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        check_choice("dequant mode", dequant, MODES)
+        wanted = list(weight.shape[:-1])
+        if bias is not None and not (isinstance(bias, Tensor) and list(bias.shape) == wanted):
+            found = list(bias.shape) if isinstance(bias, Tensor) else repr(bias)
+            raise QuantscopeError(f"Expected the bias to be None or a tensor {wanted}, but found {found}.")
+        self._dtype = dtype or (torch.bfloat16 if bias is None else bias.dtype)
+        ops.check_dtype(self._dtype)
+
+        self.out_features, self.in_features = weight.shape[-2:]
+        self._scheme, self._layout = weight._scheme, weight._packed.layout
+        self._file_names: tuple[str, ...] = ()  # of the checkpoint's layers that this one was made from
+        own_bias = None if bias is None else bias.detach().to(weight.device, self._dtype, copy=True)
+        self.register_parameter("bias", None if own_bias is None else nn.Parameter(own_bias, requires_grad=False))
+        self.register_module("input_quantizer", make_quantizer(activations, weight.device))
+        self._hold(weight, dequant)
+
+    @property
+    def dequant(self) -> str:
+        return self._dequant
+
+    @property
+    def activations(self) -> str | None:
+        return None if self.input_quantizer is None else self.input_quantizer.scheme.name
+
+    @property
+    def weight(self) -> QuantizedWeight:
+        """The packed weight. In `"load"` mode it is on the host, and may have to be read from its file."""
+        if self._dequant != "load":
+            return QuantizedWeight(self._packed(), self._scheme, self._origin)
+        if self._on_host is not None:
+            return self._on_host
+        assert self._origin is not None  # or it would have been kept
+        return self._origin.load()
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, scheme={self._scheme}, dequant={self._dequant}"
+
+    @property
+    def _device(self) -> torch.device:
+        return self.get_buffer("expanded" if self._dequant == "load" else "codes").device
+
+    def _packed(self) -> Packed:
+        held: dict[str, Any] = self._buffers  # nn.Module's attribute look-up would be a tenth of a small layer's time
+        extras = held["zeros"], held["global_scale"], held["permutation"], held["groups"]
+        return Packed(self._layout, held["codes"], held["scales"], *extras)
+
+    def _dense(self, dtype: torch.dtype) -> Tensor:
+        """The whole weight in `dtype`, for the two modes that multiply by it."""
+        if self._dequant == "unfused":
+            return ops.dequantize(self._packed(), dtype)
+        if self.expanded.dtype is dtype:
+            return self.expanded
+        if not torch.compiler.is_compiling():
+            message = f'This "load" layer holds {self._dtype}, so it expands its weight on every call with {dtype}.'
+            warnings.warn(f"{message} Call .to({dtype}) on it once.", FallbackWarning, stacklevel=1)
+        if self._is_exact(self.expanded.dtype):
+            return self.expanded.to(dtype)
+        return self.weight.to(self.expanded.device).dequantize(dtype)
+
+    def _is_exact(self, dtype: torch.dtype) -> bool:
+        """Whether the weight loses nothing in `dtype`, so that converting from it still rounds only once."""
+        return dtype.itemsize > 2 or (dtype is torch.bfloat16 and self._scheme.scales == E8M0)
+
+    def _hold(self, weight: QuantizedWeight, dequant: str) -> None:
+        """The packed tensors are never written to, so they are shared with the weight."""
+        is_load = dequant == "load"
+        self.register_buffer("expanded", weight.dequantize(self._dtype) if is_load else None, persistent=False)
+        for name, tensor in zip(_PACKED_BUFFERS, weight._packed.tensors, strict=True):
+            self.register_buffer(name, None if is_load else tensor, persistent=False)
+        self._dequant, self._origin = dequant, weight._origin
+        can_reread = is_load and weight._origin is not None and weight._origin.is_intact()
+        self._on_host = weight.to("cpu") if is_load and not can_reread else None
+
+    def _set_dequant(self, dequant: str) -> None:
+        if dequant != self._dequant:
+            self._hold(self.weight.to(self._device), dequant)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        dtype = fn(torch.empty(0, dtype=self._dtype, device=self._device)).dtype
+        if self._dequant == "load" and dtype is not self._dtype and not self._is_exact(self._dtype):
+            self.expanded = self.weight.to(self._device).dequantize(dtype)
+        self._dtype = dtype
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + key: tensor for key, tensor in state.save(self.weight).items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        rest = dict(state_dict)
+        given = {key: rest.pop(prefix + key) for key in state.KEYS if prefix + key in rest}
+        if not given:
+            missing_keys.append(prefix + state.KEYS[0])
+        else:
+            try:
+                self._hold(state.restore(given, like=self.weight).to(self._device), self._dequant)
+            except QuantscopeError as error:
+                error_msgs.append(f"{prefix}weight: {error}")
+        super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+
+
+def make_quantizer(activations: str | Activations | None, device: torch.device) -> Quantizer | None:
+    return None if activations is None else Quantizer(get_activations(activations)).to(device)

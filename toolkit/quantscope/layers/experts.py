@@ -1,0 +1,98 @@
+"""A mixture of experts on quantized weights."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from quantscope.errors import QuantscopeError
+from quantscope.formats.activations import Activations
+from quantscope.formats.weight import QuantizedWeight, stack
+from quantscope.layers.base import QuantLayer
+from quantscope_kernels import ops
+from quantscope_kernels.experts import routed_linear
+
+
+class StackedQuantLinear(QuantLayer):
+    """One projection of every expert, from a stack [experts, out, in] or from a list of matrices.
+
+    The bias is [experts, out], and the other arguments are those of `QuantLinear`. A stack takes one mode. In
+    `"runtime"` mode only the routed experts are read; `"unfused"` expands them all, as engines do.
+    """
+
+    def __init__(
+        self,
+        weight: QuantizedWeight | Sequence[QuantizedWeight],
+        bias: Tensor | None = None,
+        activations: str | Activations | None = None,
+        dequant: str = "runtime",
+        *,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        weight = stack(weight) if isinstance(weight, Sequence) else weight
+        if not isinstance(weight, QuantizedWeight) or len(weight.shape) != 3:
+            raise QuantscopeError(
+                f"Expected a QuantizedWeight [experts, out, in] or a list of them, but found {weight!r:.80}."
+            )
+        super().__init__(weight, bias, activations, dequant, dtype)
+        self.num_experts = weight.shape[0]
+
+    def forward(self, x: Tensor, experts: Tensor | None = None) -> Tensor:
+        """x [..., in] and each row's expert [...] give [..., out]. Without `experts`, all: [experts, ..., out]."""
+        ops.check_input(x, self.in_features, self._device)
+        if experts is None:
+            x = x.expand(self.num_experts, *x.shape)
+            experts = torch.arange(self.num_experts, device=x.device).view(-1, *[1] * (x.ndim - 2)).expand(x.shape[:-1])
+        if experts.shape != x.shape[:-1] or experts.is_floating_point():
+            raise QuantscopeError(
+                f"Expected integer experts {list(x.shape[:-1])}, but found {experts.dtype} {list(experts.shape)}."
+            )
+
+        rows, chosen = x.reshape(-1, self.in_features), experts.reshape(-1).long()
+        if self.input_quantizer is not None:
+            rows = self.input_quantizer.routed(rows, chosen.clamp(0, self.num_experts - 1), self.num_experts)
+        y = routed_linear(rows, chosen, self._packed() if self._dequant == "runtime" else self._dense(x.dtype))
+        if self.bias is not None:
+            y = y + self.bias[chosen].to(y.dtype)
+        return y.view(*x.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        return f"num_experts={self.num_experts}, {super().extra_repr()}"
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return nn.functional.silu(gate) * up
+
+
+class QuantExperts(nn.Module):
+    """`sum over a token's experts of weight * down(gating(gate_up(x)))`, called as transformers calls its experts.
+
+    `gate_up` is one stack, or the gate's and the up's. Those keep their own scales, and their outputs are joined.
+    `gating` defaults to SwiGLU on the two halves.
+    """
+
+    def __init__(
+        self,
+        gate_up: StackedQuantLinear | Sequence[StackedQuantLinear],
+        down: StackedQuantLinear,
+        *,
+        gating: Callable[[Tensor], Tensor] = swiglu,
+    ) -> None:
+        super().__init__()
+        first = list(gate_up) if isinstance(gate_up, Sequence) else [gate_up]
+        if not first or not all(isinstance(layer, StackedQuantLinear) for layer in (*first, down)):
+            raise QuantscopeError("Expected StackedQuantLinear layers for gate_up and down.")
+        if any((layer.num_experts, layer.in_features) != (down.num_experts, down.out_features) for layer in first):
+            raise QuantscopeError("gate_up and down must have the same experts, and lead from and to the same width.")
+        self.num_experts = down.num_experts
+        self.gate_up = nn.ModuleList(first)
+        self.down = down
+        self.gating = gating
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """hidden_states [..., in], with each token's experts and their weights [..., k]."""
+        rows = hidden_states.unsqueeze(-2).expand(*top_k_index.shape, hidden_states.shape[-1])
+        hidden = self.gating(torch.cat([layer(rows, top_k_index) for layer in self.gate_up], dim=-1))
+        weighted = self.down(hidden, top_k_index).float() * top_k_weights.unsqueeze(-1)
+        return weighted.sum(-2).to(hidden_states.dtype)

@@ -1,0 +1,115 @@
+"""Several projections of one input as one layer: QKV, gate and up, and cross-attention's QKV."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from quantscope.errors import QuantscopeError
+from quantscope.formats.weight import Origin, QuantizedWeight
+from quantscope.layers.linear import QuantLinear
+from quantscope.layers.quantizer import same_tensor
+
+
+class FusedQuantLinear(nn.Module):
+    """Layers that share an input. A call returns a tuple, with each layer's output.
+
+    Neighbours are merged into one multiply only where that changes no value. The others stay apart, with their own
+    scales and quantizers: q, k and v often differ in scale, and rescaling them to one would lose accuracy silently.
+    """
+
+    def __init__(self, layers: Sequence[QuantLinear]) -> None:
+        super().__init__()
+        _check_layers(layers)
+        if len({layer.in_features for layer in layers}) > 1:
+            raise QuantscopeError(
+                f"Fused layers need one input width, but have {[part.in_features for part in layers]}."
+            )
+        runs = [[layers[0]]]
+        for layer in layers[1:]:
+            if _can_merge(runs[-1][-1], layer):
+                runs[-1].append(layer)
+            else:
+                runs.append([layer])
+        self.in_features = layers[0].in_features
+        self.parts = nn.ModuleList(map(_merge, runs))
+        self._widths = [[layer.out_features for layer in run] for run in runs]
+
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        outputs: list[Tensor] = []
+        for part, widths in zip(self.parts, self._widths, strict=True):
+            outputs.extend(part(x).split(widths, dim=-1))
+        return tuple(outputs)
+
+    def extra_repr(self) -> str:
+        return f"out_features={[width for widths in self._widths for width in widths]}"
+
+
+class CrossAttentionQKV(nn.Module):
+    """Queries from one input, and keys and values from another, which may differ in length and in width."""
+
+    def __init__(self, q: QuantLinear, k: QuantLinear, v: QuantLinear) -> None:
+        super().__init__()
+        _check_layers([q, k, v])
+        self.q = q
+        self.kv = FusedQuantLinear([k, v])
+
+    def forward(self, x: Tensor, cross_attention_states: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        """Returns q, k and v. Without the states, as when keys and values are cached, those two are None."""
+        return self.q(x), *((None, None) if cross_attention_states is None else self.kv(cross_attention_states))
+
+
+@dataclass(frozen=True)
+class _MergedOrigin:
+    parts: tuple[Origin, ...]
+
+    def load(self) -> QuantizedWeight:
+        return _concatenate([origin.load() for origin in self.parts])
+
+    def is_intact(self) -> bool:
+        return all(origin.is_intact() for origin in self.parts)
+
+
+def _check_layers(layers: Sequence[QuantLinear]) -> None:
+    if not isinstance(layers, Sequence) or not layers or not all(isinstance(layer, QuantLinear) for layer in layers):
+        raise QuantscopeError("Expected QuantLinear layers to fuse. See qs.load_layer.")
+
+
+def _can_merge(first: QuantLinear, second: QuantLinear) -> bool:
+    """Whether each row has scales of its own, and everything that belongs to the whole layer is the same."""
+
+    def traits(layer: QuantLinear) -> tuple[object, ...]:
+        return layer._layout, layer.dequant, layer._dtype, layer._device, layer.bias is None, layer.output_quantizer
+
+    if traits(first) != traits(second) or first._layout.block_rows != 1:
+        return False
+    ours, theirs = first.input_quantizer, second.input_quantizer
+    if not (ours is theirs if ours is None or theirs is None else ours.matches(theirs)):
+        return False
+    one, other = first.weight._packed, second.weight._packed
+    whole = ("global_scale", "permutation", "groups")
+    return (one.zeros is None) == (other.zeros is None) and all(
+        same_tensor(getattr(one, n), getattr(other, n)) for n in whole
+    )
+
+
+def _merge(run: list[QuantLinear]) -> QuantLinear:
+    first = run[0]
+    if len(run) == 1:
+        return first
+    biases = [layer.bias for layer in run if layer.bias is not None]
+    weight = _concatenate([layer.weight for layer in run]).to(first._device)
+    activations = None if first.input_quantizer is None else first.input_quantizer.activations
+    merged = QuantLinear(weight, torch.cat(biases) if biases else None, activations, first.dequant, dtype=first._dtype)
+    merged._file_names = tuple(name for layer in run for name in layer._file_names)
+    return merged
+
+
+def _concatenate(weights: list[QuantizedWeight]) -> QuantizedWeight:
+    first = weights[0]._packed
+    by_row = [name for name in ("codes", "scales", "zeros") if getattr(first, name) is not None]
+    joined = {name: torch.cat([getattr(weight._packed, name) for weight in weights]) for name in by_row}
+    origins = tuple(weight._origin for weight in weights if weight._origin is not None)
+    origin = _MergedOrigin(origins) if len(origins) == len(weights) else None
+    return QuantizedWeight(first._replace(**joined), weights[0]._scheme, origin)  # type: ignore[arg-type]

@@ -1,0 +1,93 @@
+"""An FP8 KV cache: keys (after RoPE) and values go into transformers' own cache as bytes, under static scales."""
+
+import inspect
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantscope.errors import QuantscopeError
+from quantscope.formats.activations import Activations
+from quantscope.formats.elements import encode
+from quantscope.layers.quantizer import Quantizer
+from quantscope_kernels import codes, rounding
+
+_CACHE_ARGUMENTS = ("cache", "past_key_values")  # its name has changed between releases of transformers
+
+
+class KVQuantizer(nn.Module):
+    """Belongs to one attention module, whose calls it steps into with `attach`."""
+
+    def __init__(self, keys: Activations, values: Activations) -> None:
+        super().__init__()
+        self.keys, self.values = Quantizer(keys), Quantizer(values)
+        self.dtype = torch.float32  # of the keys that were last stored
+
+    def attach(self, attention: nn.Module) -> None:
+        parameters = list(inspect.signature(attention.forward).parameters)
+        name = next((name for name in _CACHE_ARGUMENTS if name in parameters), None)
+        if name is None:
+            raise QuantscopeError(f"{type(attention).__name__} takes no cache, so its KV scales cannot be applied.")
+        self.argument, self.position = name, parameters.index(name)
+        attention.kv_quantizer = self
+        attention.register_forward_pre_hook(_wrap_cache, with_kwargs=True)
+
+
+def _wrap_cache(
+    attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    quantizer = attention.kv_quantizer
+    if not quantizer.keys.enabled:
+        return args, kwargs
+    if (position := quantizer.position) < len(args):
+        return (*args[:position], _ByteCache(args[position], quantizer), *args[position + 1 :]), kwargs
+    name = next((name for name in _CACHE_ARGUMENTS if name in kwargs), quantizer.argument)
+    return args, kwargs | {name: _ByteCache(kwargs.get(name), quantizer)}
+
+
+class _ByteCache:
+    """Stands between an attention module and its cache. With no cache it only rounds, for the same logits."""
+
+    def __init__(self, cache: Any, quantizer: KVQuantizer) -> None:
+        self._cache, self._quantizer = cache, quantizer
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        for_keys, for_values = self._quantizer.keys, self._quantizer.values
+        if self._cache is None:
+            return for_keys(keys), for_values(values)
+        self._quantizer.dtype = keys.dtype
+        all_keys, all_values = self._cache.update(_encode(for_keys, keys), _encode(for_values, values), *args, **kwargs)
+        return _decode(for_keys, all_keys, keys), _decode(for_values, all_values, values)
+
+    @property
+    def layers(self) -> "_ByteCache":
+        """Cross-attention reads `cache.layers[index].keys` without an update."""
+        return self
+
+    def __getitem__(self, index: int) -> SimpleNamespace:
+        stored, quantizer = self._cache.layers[index], self._quantizer
+        like = stored.keys.new_empty(0, dtype=quantizer.dtype)
+        return SimpleNamespace(
+            keys=_decode(quantizer.keys, stored.keys, like), values=_decode(quantizer.values, stored.values, like)
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cache, name)
+
+
+def _encode(quantizer: Quantizer, x: Tensor) -> Tensor:
+    elements = rounding.quantize_elements(x.detach().float(), quantizer.rounding.element, _scale(quantizer))
+    return encode(quantizer.scheme.element, elements).masked_fill(elements.isnan(), 0x7F)  # NaN in e4m3fn and in e5m2
+
+
+def _decode(quantizer: Quantizer, stored: Tensor, newest: Tensor) -> Tensor:
+    values = codes.decode(quantizer.rounding.element, stored, stored.shape[-1]).mul(_scale(quantizer)).to(newest.dtype)
+    if newest.requires_grad and newest.shape == values.shape:  # a first call: gradients pass straight through
+        return values + (newest - newest.detach())
+    return values
+
+
+def _scale(quantizer: Quantizer) -> Tensor:
+    assert quantizer.scale is not None  # KV scales are static
+    return quantizer.scale.view(torch.float32)

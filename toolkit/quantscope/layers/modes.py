@@ -1,0 +1,47 @@
+"""Choosing each layer's execution mode, and switching it in place."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+from torch import nn
+
+from quantscope.errors import QuantscopeError, check_choice, some, suggest
+from quantscope.layers.base import MODES, QuantLayer
+
+Modes = str | Mapping[str, str]
+
+
+def set_dequant(model: nn.Module, dequant: Modes) -> None:
+    """Switch a model's quantized layers in place, one at a time, freeing what each no longer needs.
+
+    A mapping names layers as the checkpoint or the model does, and leaves the others as they are.
+    """
+    layers = {path: module for path, module in model.named_modules() if isinstance(module, QuantLayer)}
+    if not layers:
+        raise QuantscopeError(f"This {type(model).__name__} has no quantized layer to switch.")
+    names = {path: (path, *layer._file_names) for path, layer in layers.items()}
+    check_modes(dequant, {name for known in names.values() for name in known})
+    chosen = {path: mode_of(dequant, names[path], layer.dequant) for path, layer in layers.items()}
+    for path, layer in layers.items():
+        layer._set_dequant(chosen[path])
+
+
+def check_modes(dequant: Modes, names: Collection[str]) -> None:
+    if not isinstance(dequant, Mapping):
+        check_choice("dequant mode", dequant, MODES)
+        return
+    for name, mode in dequant.items():
+        check_choice("dequant mode", mode, MODES)
+        if name not in names:
+            raise QuantscopeError(f"dequant names {name!r}, which is no quantized layer.{suggest(name, names)}")
+
+
+def mode_of(dequant: Modes, names: Iterable[str], default: str) -> str:
+    """The mode of one layer that has several names, as a stack of experts does."""
+    if isinstance(dequant, str):
+        return dequant
+    asked = {dequant[name]: name for name in names if name in dequant}
+    if len(asked) > 1:
+        raise QuantscopeError(
+            f"{some(asked.values())} are held together and take one mode, but were given {some(asked)}."
+        )
+    return next(iter(asked), default)

@@ -1,0 +1,55 @@
+"""Quantizing activations as they pass."""
+
+import torch
+from torch import Tensor, nn
+
+from quantscope.formats.activations import Activations, describe
+from quantscope.formats.weight import as_bits
+from quantscope_kernels import layout, ops, rounding
+
+
+class Quantizer(nn.Module):
+    """Rounds its input to a scheme and back. The calibrated scale is held as bits, so `.to(dtype)` leaves it alone."""
+
+    scale: Tensor | None
+    zero: Tensor | None
+
+    def __init__(self, activations: Activations) -> None:
+        super().__init__()
+        self.scheme = activations.scheme
+        self.rounding = activations.rounding
+        self.enabled = True
+        scale, zero = activations.scale, activations.zero
+        self.register_buffer("scale", None if scale is None else as_bits(scale.to(torch.float32, copy=True)))
+        self.register_buffer("zero", None if zero is None else zero.clone())
+
+    @property
+    def activations(self) -> Activations:
+        return Activations(self.scheme, None if self.scale is None else self.scale.view(torch.float32), self.zero)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.enabled:
+            return x
+        return ops.fake_quantize(x, self.rounding, self._buffers["scale"], self._buffers["zero"])
+
+    def routed(self, x: Tensor, experts: Tensor, count: int) -> Tensor:
+        """For rows x [T, K], each under the scale of its own one of `count` experts."""
+        if not self.enabled:
+            return x
+        scale, zero = (None if own is None else own.expand(count)[experts] for own in (self.scale, self.zero))
+        if self.rounding.group == layout.PER_TENSOR and self.rounding.symmetric:  # the tensor is what one expert gets
+            peaks = x.detach().abs().amax(-1).float()
+            amax = peaks.new_zeros(count).scatter_reduce(0, experts, peaks, "amax")[experts]
+            scale = as_bits(rounding.symmetric_scale(amax, self.rounding.element))
+        return ops.fake_quantize(x, self.rounding, scale, zero)
+
+    def matches(self, other: "Quantizer") -> bool:
+        pairs = ((self.scale, other.scale), (self.zero, other.zero))
+        return self.rounding == other.rounding and all(same_tensor(*pair) for pair in pairs)
+
+    def extra_repr(self) -> str:
+        return describe(self.scheme, self.scale is not None)
+
+
+def same_tensor(first: Tensor | None, second: Tensor | None) -> bool:
+    return first is second if first is None or second is None else first.equal(second)

@@ -1,0 +1,94 @@
+"""Layers from their specs."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from quantscope.checkpoints.checkpoint import Source, open_checkpoint
+from quantscope.checkpoints.spec import REDO, LayerSpec
+from quantscope.errors import QuantscopeError
+from quantscope.formats.activations import Activations
+from quantscope.formats.weight import QuantizedWeight, stack
+from quantscope.layers.base import make_quantizer
+from quantscope.layers.experts import StackedQuantLinear
+from quantscope.layers.linear import QuantLinear
+
+Device = torch.device | str | None
+
+
+def load_layer(
+    source: Source,
+    name: str,
+    *,
+    dequant: str = "runtime",
+    dtype: torch.dtype | None = None,
+    quantize_activations: bool = True,
+) -> QuantLinear | StackedQuantLinear:
+    """One layer, with its bias and the activation quantization that the checkpoint declares.
+
+    `dtype` defaults to the checkpoint's own. A stack of experts gives a `StackedQuantLinear`.
+    """
+    checkpoint = open_checkpoint(source)
+    spec, dtype = checkpoint._spec(name), dtype or checkpoint._dtype
+    if len(spec.shape) == 3:
+        return build_stack([spec], dequant, dtype, None, quantize_activations)
+    return build_linear(spec, dequant, dtype, None, quantize_activations)
+
+
+def build_linear(
+    spec: LayerSpec, dequant: str, dtype: torch.dtype, device: Device = None, quantize_activations: bool = True
+) -> QuantLinear:
+    weight, bias = _runnable(spec).to(device or "cpu"), None if spec.bias is None else _bias(spec)
+    inputs, outputs = (side.load() if side and quantize_activations else None for side in (spec.inputs, spec.outputs))
+    layer = QuantLinear(weight, bias, inputs, dequant, dtype=dtype)
+    layer.output_quantizer = make_quantizer(outputs, weight.device)
+    layer._file_names = (spec.name,)
+    return layer
+
+
+def build_stack(
+    specs: Sequence[LayerSpec], dequant: str, dtype: torch.dtype, device: Device, quantize_activations: bool
+) -> StackedQuantLinear:
+    """From one stacked layer, or from a layer for each expert."""
+    first, is_stacked = specs[0], len(specs[0].shape) == 3
+    for spec in specs:
+        if _traits(spec) != _traits(first) or spec.outputs is not None:
+            raise QuantscopeError(
+                f"{spec.name} differs from {first.name} in its shape, scheme, bias or quantizers, or quantizes its "
+                "output. The experts of a stack must be alike."
+            )
+    weight = _runnable(first) if is_stacked else stack([_runnable(spec) for spec in specs])
+    bias = None if first.bias is None else _bias(first) if is_stacked else torch.stack([_bias(spec) for spec in specs])
+    inputs = None
+    if first.inputs is not None and quantize_activations:
+        each = [spec.inputs.load() for spec in specs if spec.inputs is not None]
+        inputs = Activations(first.inputs.scheme, _stacked([a.scale for a in each]), _stacked([a.zero for a in each]))
+    layer = StackedQuantLinear(weight.to(device or "cpu"), bias, inputs, dequant, dtype=dtype)
+    layer._file_names = tuple(spec.name for spec in specs)
+    return layer
+
+
+def _traits(spec: LayerSpec) -> tuple[object, ...]:
+    inputs = spec.inputs and (spec.inputs.scheme, len(spec.inputs.tensors))
+    return spec.shape, spec.scheme, spec.scales.entry.dtype, spec.bias is None, inputs
+
+
+def _runnable(spec: LayerSpec) -> QuantizedWeight:
+    """A weight with a NaN code can be looked at, but is never run."""
+    weight = spec.load()
+    if where := weight._find_bad_code():
+        raise QuantscopeError(
+            f"{spec.name}: the weight at {where} is NaN or infinite. The layer would output NaN. {REDO}"
+        )
+    return weight
+
+
+def _bias(spec: LayerSpec) -> Tensor:
+    assert spec.bias is not None
+    return spec.bias.read().reshape(spec.shape[:-1])
+
+
+def _stacked(tensors: list[Tensor | None]) -> Tensor | None:
+    present = [tensor for tensor in tensors if tensor is not None]
+    return torch.stack(present) if present else None
