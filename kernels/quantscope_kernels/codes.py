@@ -14,14 +14,12 @@ E4M3FN = Encoding(layout.FN, bits=8, mantissa_bits=3, bias=7)
 NAN_SCALE = 255  # in e8m0
 
 
-@functools.cache
 def code_values(element: Encoding) -> tuple[float, ...]:
     """The value of every code."""
     half, steps = 1 << (element.bits - 1), 1 << element.mantissa_bits
     if element.kind == layout.INTEGER:
         return tuple(float(code - element.bias) for code in range(2 * half))
-    fields = (divmod(code, steps) for code in range(half))
-    magnitudes = [math.ldexp((e > 0) + m / steps, max(e, 1) - element.bias) for e, m in fields]
+    magnitudes = [_magnitude(element, code) for code in range(half)]
     if element.kind == layout.FN:
         magnitudes[-1] = math.nan
     if element.kind == layout.IEEE:
@@ -30,10 +28,13 @@ def code_values(element: Encoding) -> tuple[float, ...]:
     return (*magnitudes, negative_zero, *(-magnitude for magnitude in magnitudes[1:]))
 
 
-@functools.cache
 def value_range(element: Encoding) -> tuple[float, float]:
-    finite = [value for value in code_values(element) if math.isfinite(value)]
-    return min(finite), max(finite)
+    """The least and the greatest finite value."""
+    if element.kind == layout.INTEGER:
+        return float(-element.bias), float((1 << element.bits) - 1 - element.bias)
+    reserved = {layout.FN: 1, layout.IEEE: 1 << element.mantissa_bits}.get(element.kind, 0)
+    largest = _magnitude(element, (1 << (element.bits - 1)) - 1 - reserved)
+    return -largest, largest
 
 
 def decode(element: Encoding, stream: Tensor, count: int) -> Tensor:
@@ -81,6 +82,11 @@ def unpack(stream: Tensor, bits: int, count: int) -> Tensor:
         code = runs[..., byte] >> shift
         codes.append(code | runs[..., byte + 1] << (8 - shift) if shift + bits > 8 else code)
     return torch.stack(codes, dim=-1).flatten(-2)[..., :count] & ((1 << bits) - 1)
+
+
+def _magnitude(element: Encoding, code: int) -> float:
+    steps = 1 << element.mantissa_bits
+    return math.ldexp((code >= steps) + code % steps / steps, max(code // steps, 1) - element.bias)
 
 
 def _run(bits: int) -> tuple[int, int]:

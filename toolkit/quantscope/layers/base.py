@@ -76,7 +76,9 @@ class QuantLayer(nn.Module):
 
     @property
     def _device(self) -> torch.device:
-        return self.get_buffer("expanded" if self._dequant == "load" else "codes").device
+        held: dict[str, Any] = self._buffers
+        device: torch.device = held["expanded" if self._dequant == "load" else "codes"].device
+        return device
 
     def _packed(self) -> Packed:
         held: dict[str, Any] = self._buffers  # nn.Module's attribute look-up would be a tenth of a small layer's time
@@ -87,8 +89,8 @@ class QuantLayer(nn.Module):
         """The whole weight in `dtype`, for the two modes that multiply by it."""
         if self._dequant == "unfused":
             return ops.dequantize(self._packed(), dtype)
-        if self.expanded.dtype is dtype:
-            return self.expanded
+        if (expanded := self.expanded).dtype is dtype:
+            return expanded
         if not torch.compiler.is_compiling():
             message = f'This "load" layer holds {self._dtype}, so it expands its weight on every call with {dtype}.'
             warnings.warn(f"{message} Call .to({dtype}) on it once.", FallbackWarning, stacklevel=1)

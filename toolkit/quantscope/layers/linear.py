@@ -55,7 +55,6 @@ class QuantLinear(QuantLayer):
         if self._dequant == "runtime":
             y = ops.linear(x, self._packed(), bias)
         else:
-            weight = self._dense(x.dtype)
-            ops.check_input(x, self.in_features, weight.device)
-            y = nn.functional.linear(x, weight, None if bias is None else bias.to(x.dtype))
+            ops.check_input(x, self.in_features, self._device)
+            y = nn.functional.linear(x, self._dense(x.dtype), None if bias is None else bias.to(x.dtype))
         return y if quantizers["output_quantizer"] is None else quantizers["output_quantizer"].forward(y)

@@ -137,7 +137,7 @@ def _error(results: Results, error: pd.DataFrame) -> Finding:
 
 def _least_explained_db(scheme: Scheme) -> float:
     """Each bit is worth 6 dB. This leaves room for outliers, and for GPTQ, which adds weight error on purpose."""
-    return min(6.0 * scheme.element.bits - (16 if scheme.element.is_integer else 12), 15.0)
+    return min(6.0 * scheme.element.bits - (18 if scheme.element.is_integer else 12), 15.0)
 
 
 def _overall_sqnr(error: pd.DataFrame) -> float:

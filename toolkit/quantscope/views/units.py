@@ -5,7 +5,7 @@ import math
 
 def size(nbytes: float) -> str:
     unit, scale = next(((u, s) for u, s in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if nbytes >= s), ("B", 1))
-    return f"{digits(nbytes / scale)} {unit}"
+    return f"{digits(nbytes / scale)} {unit}" if scale > 1 else f"{nbytes:.0f} B"
 
 
 def duration(seconds: float) -> str:
