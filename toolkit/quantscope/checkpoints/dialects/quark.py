@@ -23,6 +23,7 @@ _DTYPES = {
     "fp6_e3m2": (E3M2, "U8"),
     "fp8_e4m3": (E4M3FN, "F8_E4M3"),
     "fp8_e5m2": (E5M2, "F8_E5M2"),
+    "uint2": (INTEGERS[2], "U8"),
     "int4": (INTEGERS[4], "I32"),
     "uint4": (INTEGERS[4], "I32"),
     "int8": (INTEGERS[8], "I8"),
