@@ -106,4 +106,5 @@ def test_inspect_accounts_for_every_byte(name):
     data_bytes = file.stat().st_size - 8 - int.from_bytes(file.read_bytes()[:8], "little")
     assert sum(found["bytes"].values()) == found["total_bytes"] == data_bytes
     assert found["weights"] == sum(weight.numel() for weight in expected(fixture(name), "weights").values())
+    assert not found["notes"]
     assert any(found["kv_scales"].values()) == (name.endswith("-kv") or name in ("modelopt-fp8", "quark-mllama-fp8"))

@@ -36,7 +36,7 @@ def _routed(x: Tensor, experts: Tensor, backward_width: int, *weight: Any) -> Te
             y[rows] = ops.linear(x[rows].detach(), stack.expert(expert))
         else:
             dense = weight[0][expert] if stack is None else ops.dequantize(stack.expert(expert), x.dtype)
-            y[rows] = x[rows] @ (dense if backward_width else dense.T)
+            y[rows] = (x[rows] @ (dense if backward_width else dense.T)).to(y.dtype)  # autocast may have narrowed it
     return y
 
 

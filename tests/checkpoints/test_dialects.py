@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import quantscope as qs
+from quantscope.analysis.contents import contents
 from support import assert_same, expected, fixture, l2_error, variant
 
 NAME, N, K = "model.layers.0.mlp.up_proj", 32, 96
@@ -96,7 +97,9 @@ def test_an_old_autogptq_export(tmp_path):
             stored[name.replace("scales", "bias")] = torch.zeros(384, dtype=torch.float16)
 
     folder = variant(fixture(GPTQ), tmp_path / "old", add_idle_biases, lambda config: config.pop("quantization_config"))
-    (folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 32, "desc_act": true, "sym": true}')
+    old = {"bits": 4, "group_size": 32, "desc_act": True, "model_file_base_name": "gptq_model-4bit-32g"}
+    (folder / "quantize_config.json").write_text(json.dumps(old))
+    (folder / "another.safetensors").write_text("junk")
     (folder / "model.safetensors").rename(folder / "gptq_model-4bit-32g.safetensors")
     ids = expected(fixture(GPTQ), "io")["input_ids"]
     assert qs.load_model(folder)(ids).logits.equal(qs.load_model(fixture(GPTQ))(ids).logits)
@@ -190,7 +193,7 @@ def test_block_fp8_with_e8m0_scales_in_a_stack(tmp_path):
     assert_same(checkpoint.weight("m.experts.down_proj").dequantize(), want)
 
 
-@pytest.mark.parametrize("spelling", ["k_scale", "kv_scale", "k_proj.k_scale", "attn.k_scale"])
+@pytest.mark.parametrize("spelling", ["k_scale", "kv_scale", "k_proj.k_scale", "attn.k_scale", "k_proj.output_scale"])
 def test_quarks_older_fp8_mode_gives_the_native_exports_logits(tmp_path, spelling):
     def respell(stored):
         rename("k_proj.output_scale", spelling)(stored)
@@ -247,6 +250,7 @@ def put(part, value):
     [
         (GPTQ, None, edit(is_marlin_format=True), "Marlin-packed"),
         (GPTQ, None, edit(checkpoint_format="marlin"), "marlin"),
+        (GPTQ, None, edit(format="gptq_v2", checkpoint_format=None), "has format 'gptq', but"),
         (GPTQ, None, edit(pack_dtype="int16"), "int16"),
         (GPTQ, None, edit(bits=8), "has bits 4, but config.json has 8"),
         (GPTQ, None, edit(dynamic={".*up_proj": {"bits": 8}}), r"qweight has shape \[16, 384\]"),
@@ -289,6 +293,35 @@ def test_what_is_damaged_or_not_understood_is_refused_by_name(tmp_path, name, te
 def test_a_pattern_cannot_hang_the_reader(tmp_path, pattern):
     with pytest.raises(qs.QuantscopeError, match="takes too long"):
         qs.open(variant(fixture(GPTQ), tmp_path / "model", config=edit(dynamic={pattern: {}})))
+
+
+def test_zero_points_that_autogptq_has_overwritten_are_refused(tmp_path):
+    module, _ = gptq_module(4, torch.arange(K) // 32)
+    module["qzeros"].fill_(0x66666666)[1, 2] = -(1 << 12) | 0x666
+    with pytest.raises(qs.QuantscopeError, match="cannot be recovered"):
+        write(tmp_path, {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False}, {NAME: module}).weight(
+            NAME
+        )
+
+
+def test_what_is_declared_but_absent_is_noted_or_refused(tmp_path):
+    def strip(stored):
+        stored[f"{NAME}.weight"] = stored[f"{NAME}.weight"].float()
+        for name in (
+            f"{NAME}.weight_scale",
+            f"{NAME}.input_scale",
+            *(f"model.layers.1.self_attn.{p}_scale" for p in "kv"),
+        ):
+            del stored[name]
+
+    def inputs_only(config):
+        groups = config["quantization_config"]["config_groups"]
+        groups["new"] = groups["group_0"] | {"targets": [NAME], "weights": None}
+
+    floats, scales = contents(qs.open(variant(fixture(CT_FP8), tmp_path / "noted", strip)))["notes"]
+    assert f"quantizes {NAME}, but" in floats and "model.layers.1.self_attn has no KV scales" in scales
+    with pytest.raises(qs.QuantscopeError, match="quantizes only its input"):
+        qs.open(variant(fixture(CT_FP8), tmp_path / "refused", strip, inputs_only))
 
 
 def test_gguf_is_refused_by_name(tmp_path):

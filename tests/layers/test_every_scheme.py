@@ -8,7 +8,7 @@ import torch
 import quantscope as qs
 from quantscope.analysis.memory import held_bytes, transient_bytes
 from quantscope.formats.schemes import SCHEMES
-from support import MODES, assert_product, assert_same, fixture, python, variant
+from support import MODES, assert_product, assert_same, fixture, l2_error, python, variant
 
 each_mode = pytest.mark.parametrize("mode", MODES)
 FROM_FILES = {
@@ -144,3 +144,18 @@ def test_a_load_layer_of_another_dtype_does_not_round_twice():
     weight, x = qs.quantize(torch.randn(8, 128), "int4"), torch.randn(2, 128)
     with pytest.warns(qs.FallbackWarning, match="every call"):
         assert_product(qs.QuantLinear(weight, dequant="load")(x), x, weight.dequantize(torch.float64))
+
+
+@each_mode
+def test_type_autocast_assign_and_inference_mode(make, mode):
+    layer, x = make("unfused" if mode == "load" else "load"), torch.randn(3, 128, requires_grad=True)
+    with torch.inference_mode():
+        qs.set_dequant(layer, mode)
+    y = layer(x)
+    y.sum().backward()
+    assert layer.type(torch.float32)(x).equal(y)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert (narrow := layer(x)).dtype is (torch.bfloat16 if isinstance(layer, qs.QuantLinear) else torch.float32)
+    assert l2_error(narrow.detach().float(), y.detach()) < 2e-2
+    (empty := make(mode).to("meta")).load_state_dict(layer.state_dict(), assign=True)
+    assert empty(x).equal(y)

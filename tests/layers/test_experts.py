@@ -3,7 +3,8 @@ import torch
 
 import quantscope as qs
 from quantscope.formats.activations import Activations
-from quantscope.formats.schemes import SCHEMES
+from quantscope.formats.elements import INTEGERS
+from quantscope.formats.schemes import SCHEMES, TENSOR, Scheme
 from quantscope_kernels import ops
 from support import MODES, expected, fixture, max_error
 
@@ -17,8 +18,8 @@ def weights(scheme, out, width):
 
 
 @each_mode
-@pytest.mark.parametrize("scheme", ["mxfp4", "fp8", "nvfp4", "int4"])
-@pytest.mark.parametrize("activations", [None, "fp8_channel", "fp8"])
+@pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4", "int4"])
+@pytest.mark.parametrize("activations", [None, "nvfp4", "fp8", Scheme(INTEGERS[8], TENSOR, symmetric=False)], ids=str)
 def test_a_mixture_matches_separate_layers(mode, scheme, activations):
     parts = [weights(scheme, 128, 128) for _ in range(3)]
     gate, up, down = (qs.StackedQuantLinear(part, None, activations, mode, dtype=torch.float32) for part in parts)

@@ -35,10 +35,19 @@ def test_no_cache_gives_the_same_logits_and_the_switch_turns_it_off():
     assert qs.load_model(FOLDER, quantize_activations=False)(IDS).past_key_values.layers[0].keys.dtype is torch.bfloat16
 
 
-@pytest.mark.parametrize("how", [{}, {"num_beams": 2}, {"cache_implementation": "static"}], ids=str)
+@pytest.mark.parametrize(
+    "how",
+    [
+        {},
+        {"num_beams": 2},
+        {"cache_implementation": "static"},
+        {"cache_implementation": "static", "prefill_chunk_size": 4},
+    ],
+    ids=str,
+)
 def test_generate(how):
     model = qs.load_model(FOLDER, dtype=torch.float32)
-    uncached = {key: value for key, value in how.items() if key != "cache_implementation"}
+    uncached = {key: value for key, value in how.items() if key == "num_beams"}
     assert model.generate(IDS, **OPTIONS, **how).equal(model.generate(IDS, **OPTIONS, **uncached, use_cache=False))
 
 
@@ -54,3 +63,12 @@ def test_cross_attention_reads_its_cached_bytes_back(tmp_path):
     assert cache.layers[1].keys.dtype is torch.uint8
     stepped = model(ids[:, -1:], cross_attention_mask=mask, past_key_values=cache).logits[:, -1]
     assert l2_error(stepped, model(ids, cross_attention_mask=mask, **image).logits[:, -1]) <= 1e-2
+
+
+def test_gradients_pass_through_a_cache_that_is_partly_full():
+    model = qs.load_model(FOLDER, dtype=torch.float32)
+    embedded = model.model.embed_tokens(IDS)
+    last = embedded[:, 10:].clone().requires_grad_()
+    whole = model(inputs_embeds=torch.cat((embedded[:, :10], last), dim=1), use_cache=False).logits[:, 10:]
+    stepped = model(inputs_embeds=last, past_key_values=model(IDS[:, :10]).past_key_values).logits
+    assert l2_error(*(torch.autograd.grad(logits.square().sum(), last)[0] for logits in (stepped, whole))) <= 1e-2

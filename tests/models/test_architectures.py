@@ -16,6 +16,8 @@ KINDS = {
     **{kind: {"head_dim": 32} for kind in ("qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3", "olmo2")},
     "gpt_neox": {},
     "gpt2": {},
+    "falcon": {},
+    "mamba": {"time_step_rank": 32},
     "opt": {"ffn_dim": 96, "word_embed_proj_dim": 64},
     "mixtral": {"num_local_experts": 11},
     "qwen3_moe": EXPERTS | {"num_experts": 4},
@@ -46,7 +48,7 @@ def save_float(kind, folder, **options):
 def test_quantized_and_float_models_and_their_pairing(tmp_path, kind):
     base = save_float(kind, tmp_path / "float")
     checkpoint = qs.quantize_checkpoint(base, tmp_path / "mxfp4")
-    assert len(checkpoint.layers) >= 8
+    assert len(checkpoint.layers) >= 6
 
     def round_layers(stored):
         flip = torch.t if kind == "gpt2" else torch.clone
@@ -56,7 +58,7 @@ def test_quantized_and_float_models_and_their_pairing(tmp_path, kind):
     want = stock(variant(base, tmp_path / "rounded", round_layers))(IDS).logits
     assert max_error(qs.load_model(checkpoint)(IDS).logits, want) <= 1e-5
     assert max_error(qs.load_model(base)(IDS).logits, stock(base)(IDS).logits) <= 1e-5
-    assert qs.weight_error(checkpoint, base)["sqnr_db"].between(17, 20).all()
+    assert set(qs.weight_error(checkpoint, tmp_path / "rounded")["noise"]) == {0}
 
 
 def test_a_base_may_store_its_experts_stacked_under_other_names(tmp_path):

@@ -16,7 +16,7 @@ def describe_machine() -> dict[str, str]:
     transformers = metadata.version("transformers")
     return {
         "Processor": f"{processor()}, {os.cpu_count()} logical cores, {torch.get_num_threads()} threads used",
-        "Kernels": backend_for(torch.empty(0)).describe(),
+        "MXFP4 kernels": backend_for(torch.empty(0)).describe(),
         "System": f"{platform.system()} {platform.machine()}, Python {platform.python_version()}",
         "Versions": f"quantscope {__version__}, torch {torch.__version__}, transformers {transformers}",
     }

@@ -35,7 +35,10 @@ class Checkpoint:
         self.path = path if path.is_dir() else path.parent
         declared = dialects.recognize(self.path)
         self.dialect, self._config = declared.dialect, declared.config
-        self._tensors = read_tensors(path)
+        named = (
+            self.path / f"{Path(str(declared.quantization.get('model_file_base_name'))).name}.safetensors"
+        )  # AutoGPTQ's
+        self._tensors = read_tensors(named if path == self.path and named.is_file() else path)
         self._reading = reading = dialects.read(declared, self._tensors)
         if reading.problems:
             more = len(reading.problems) - 1

@@ -7,7 +7,6 @@ _RENAMED_PREFIXES = (
     ("language_model.lm_head", "lm_head"),
     *((part, f"model.{part}") for part in ("vision_model.", "vision_tower.", "multi_modal_projector")),
 )
-_MIXTRAL = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
 def natural_key(name: str) -> list[tuple[int, str]]:
@@ -31,7 +30,7 @@ def is_table(name: str) -> bool:
 def is_router(name: str) -> bool:
     """Whether a module is named like the small layer that chooses experts. `gate_proj` is not."""
     parts = name.split(".")
-    return parts[-1] in ("gate", "shared_expert_gate") or "router" in parts
+    return parts[-1] in ("gate", "shared_expert_gate", "wg") or "router" in parts
 
 
 def spellings(name: str) -> list[str]:
@@ -39,7 +38,9 @@ def spellings(name: str) -> list[str]:
     found = [name]
     for pair in _RENAMED_PREFIXES:
         found += [new + name.removeprefix(old) for old, new in (pair, pair[::-1]) if name.startswith(old)]
-    if ".block_sparse_moe." in name:
-        parent, _, last = name.replace(".block_sparse_moe.", ".mlp.").rpartition(".")
-        found.append(f"{parent}.{_MIXTRAL.get(last, last)}")
     return found
+
+
+def is_read_directly(name: str) -> bool:
+    """Whether transformers' code multiplies by this linear layer's `weight` rather than calling the layer."""
+    return name.endswith((".dt_proj", ".gate.wg"))

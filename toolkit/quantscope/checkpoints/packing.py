@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from quantscope.checkpoints.tensors import DTYPES, StoredTensor
+from quantscope.errors import QuantscopeError
 from quantscope_kernels.codes import pack, unpack
 
 _FROM_AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibbles of a word hold values 0, 2, 4, 6, 1, 3, 5, 7
@@ -21,6 +22,7 @@ class Packing:
     awq_order: bool = False
     signed: bool = False  # two's complement, not value plus half the range
     minus_one: bool = False  # GPTQ v1's zero points
+    overwrites: bool = False  # AutoGPTQ's, where a zero of 0 sets every later bit of its word
 
     def stored_shape(self, shape: tuple[int, ...], dtype: str) -> tuple[int, ...]:
         *stack, out, columns = shape
@@ -50,6 +52,11 @@ class Packing:
         words = tensor.read().reshape(self.stored_shape(shape, tensor.entry.dtype))
         if self.along_out != self.transposed:
             words = words.mT
+        if self.overwrites and (words >> (32 - 2 * self.bits) == -1).any():
+            raise QuantscopeError(
+                f"{tensor.entry.name} has a zero point of 0, which AutoGPTQ packs by overwriting those after it. They "
+                "cannot be recovered: quantize the model again, symmetrically or with GPTQModel."
+            )
         if self.minus_one and self.bits != 3:
             # The producer took 1 from each field by one subtraction on the word, so a zero borrowed from the next.
             words = (words.long() + sum(1 << shift for shift in range(0, 32, self.bits))).int()

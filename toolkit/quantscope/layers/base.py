@@ -12,7 +12,7 @@ from quantscope.formats.activations import Activations, get_activations
 from quantscope.formats.schemes import E8M0
 from quantscope.formats.weight import QuantizedWeight
 from quantscope.layers import state
-from quantscope.layers.quantizer import Quantizer
+from quantscope.layers.quantizer import Quantizer, keeping_bits
 from quantscope_kernels import ops
 from quantscope_kernels.layout import Packed
 
@@ -96,6 +96,8 @@ class QuantLayer(nn.Module):
             warnings.warn(f"{message} Call .to({dtype}) on it once.", FallbackWarning, stacklevel=1)
         if self._is_exact(self.expanded.dtype):
             return self.expanded.to(dtype)
+        if torch.compiler.is_compiling() and self._on_host is None:
+            raise QuantscopeError(f'A "load" layer that holds {self._dtype} needs .to({dtype}) before it is compiled.')
         return self.weight.to(self.expanded.device).dequantize(dtype)
 
     def _is_exact(self, dtype: torch.dtype) -> bool:
@@ -105,7 +107,8 @@ class QuantLayer(nn.Module):
     def _hold(self, weight: QuantizedWeight, dequant: str) -> None:
         """The packed tensors are never written to, so they are shared with the weight."""
         is_load = dequant == "load"
-        self.register_buffer("expanded", weight.dequantize(self._dtype) if is_load else None, persistent=False)
+        with torch.inference_mode(False):  # or a later backward pass could not use it
+            self.register_buffer("expanded", weight.dequantize(self._dtype) if is_load else None, persistent=False)
         for name, tensor in zip(_PACKED_BUFFERS, weight._packed.tensors, strict=True):
             self.register_buffer(name, None if is_load else tensor, persistent=False)
         self._dequant, self._origin = dequant, weight._origin
@@ -121,7 +124,7 @@ class QuantLayer(nn.Module):
         if self._dequant == "load" and dtype is not self._dtype and not self._is_exact(self._dtype):
             self.expanded = self.weight.to(self._device).dequantize(dtype)
         self._dtype = dtype
-        return super()._apply(fn, recurse)
+        return super()._apply(keeping_bits(fn), recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + key: tensor for key, tensor in state.save(self.weight).items()})
@@ -143,7 +146,9 @@ class QuantLayer(nn.Module):
             missing_keys.append(prefix + state.KEYS[0])
         else:
             try:
-                self._hold(state.restore(given, like=self.weight).to(self._device), self._dequant)
+                weight = state.restore(given, like=self.weight)
+                assigned = local_metadata.get("assign_to_params_buffers")
+                self._hold(weight if assigned else weight.to(self._device), self._dequant)
             except QuantscopeError as error:
                 error_msgs.append(f"{prefix}weight: {error}")
         super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)

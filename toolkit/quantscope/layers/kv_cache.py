@@ -52,13 +52,20 @@ class _ByteCache:
     def __init__(self, cache: Any, quantizer: KVQuantizer) -> None:
         self._cache, self._quantizer = cache, quantizer
 
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        for_keys, for_values = self._quantizer.keys, self._quantizer.values
-        if self._cache is None:
+    def update(self, keys: Tensor, values: Tensor, index: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        for_keys, for_values, cache = self._quantizer.keys, self._quantizer.values, self._cache
+        if cache is None:
             return for_keys(keys), for_values(values)
         self._quantizer.dtype = keys.dtype
-        all_keys, all_values = self._cache.update(_encode(for_keys, keys), _encode(for_values, values), *args, **kwargs)
-        return _decode(for_keys, all_keys, keys), _decode(for_values, all_values, values)
+        held = getattr(cache.layers[index], "keys", None) if index < len(cache.layers) else None
+        if held is not None and held.is_floating_point():  # allocated ahead: it gets the same values, but saves nothing
+            all_keys, all_values = cache.update(for_keys(keys), for_values(values), index, *args, **kwargs)
+            return all_keys, all_values
+        start = int(cache.get_seq_length(index)) if keys.requires_grad or values.requires_grad else 0
+        all_keys, all_values = cache.update(
+            _encode(for_keys, keys), _encode(for_values, values), index, *args, **kwargs
+        )
+        return _decode(for_keys, all_keys, keys, start), _decode(for_values, all_values, values, start)
 
     @property
     def layers(self) -> "_ByteCache":
@@ -81,11 +88,15 @@ def _encode(quantizer: Quantizer, x: Tensor) -> Tensor:
     return encode(quantizer.scheme.element, elements).masked_fill(elements.isnan(), 0x7F)  # NaN in e4m3fn and in e5m2
 
 
-def _decode(quantizer: Quantizer, stored: Tensor, newest: Tensor) -> Tensor:
+def _decode(quantizer: Quantizer, stored: Tensor, newest: Tensor, start: int = 0) -> Tensor:
+    """Gradients pass straight through to `newest`, which was stored at `start`, or last in a sliding window."""
+    if stored.is_floating_point():
+        return stored
     values = codes.decode(quantizer.rounding.element, stored, stored.shape[-1]).mul(_scale(quantizer)).to(newest.dtype)
-    if newest.requires_grad and newest.shape == values.shape:  # a first call: gradients pass straight through
-        return values + (newest - newest.detach())
-    return values
+    if not newest.requires_grad:
+        return values
+    spare = values.shape[-2] - newest.shape[-2]
+    return values + nn.functional.pad(newest - newest.detach(), (0, 0, min(start, spare), spare - min(start, spare)))
 
 
 def _scale(quantizer: Quantizer) -> Tensor:

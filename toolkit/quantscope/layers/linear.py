@@ -53,6 +53,8 @@ class QuantLinear(QuantLayer):
         if quantizers["input_quantizer"] is not None:
             x = quantizers["input_quantizer"].forward(x)
         if self._dequant == "runtime":
+            if (x.is_cpu or x.is_cuda) and torch.is_autocast_enabled(device := "cpu" if x.is_cpu else "cuda"):
+                x = x.to(torch.get_autocast_dtype(device))  # as torch's own multiply does in the other modes
             y = ops.linear(x, self._packed(), bias)
         else:
             ops.check_input(x, self.in_features, self._device)

@@ -1,5 +1,8 @@
 """Quantizing activations as they pass."""
 
+from collections.abc import Callable
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 
@@ -37,18 +40,45 @@ class Quantizer(nn.Module):
         if not self.enabled:
             return x
         scale, zero = (None if own is None else own.expand(count)[experts] for own in (self.scale, self.zero))
-        if self.rounding.group == layout.PER_TENSOR and self.rounding.symmetric:  # the tensor is what one expert gets
-            peaks = x.detach().abs().amax(-1).float()
-            amax = peaks.new_zeros(count).scatter_reduce(0, experts, peaks, "amax")[experts]
-            scale = as_bits(rounding.symmetric_scale(amax, self.rounding.element))
+        is_nvfp4, element = self.rounding.scale_format == layout.E4M3, self.rounding.element
+        if scale is None and (
+            is_nvfp4 or self.rounding.group == layout.PER_TENSOR
+        ):  # the tensor is what one expert gets
+            low, high = (
+                ends.new_zeros(count).scatter_reduce(0, experts, ends, how)[experts]
+                for ends, how in zip(x.detach().float().aminmax(dim=-1), ("amin", "amax"), strict=True)
+            )
+            if self.rounding.symmetric:
+                found = (rounding.global_scale_for if is_nvfp4 else rounding.symmetric_scale)(
+                    high.maximum(-low), element
+                )
+            else:
+                found, low = rounding.asymmetric_scale(torch.stack((low, high), dim=-1), element)
+                zero = rounding.zero_point(low, found, element)
+            scale = as_bits(found)
         return ops.fake_quantize(x, self.rounding, scale, zero)
 
     def matches(self, other: "Quantizer") -> bool:
         pairs = ((self.scale, other.scale), (self.zero, other.zero))
         return self.rounding == other.rounding and all(same_tensor(*pair) for pair in pairs)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return super()._apply(keeping_bits(fn), recurse)
+
     def extra_repr(self) -> str:
         return describe(self.scheme, self.scale is not None)
+
+
+def keeping_bits(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """`module.type(dtype)`, unlike `.to(dtype)`, converts integer tensors too. Ours may only move."""
+
+    def guarded(tensor: Tensor) -> Tensor:
+        converted = convert(tensor)
+        return (
+            converted if tensor.is_floating_point() or converted.dtype is tensor.dtype else tensor.to(converted.device)
+        )
+
+    return guarded
 
 
 def same_tensor(first: Tensor | None, second: Tensor | None) -> bool:

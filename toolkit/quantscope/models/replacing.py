@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from quantscope.checkpoints.names import is_read_directly
 from quantscope.checkpoints.spec import LayerSpec, Reading
 from quantscope.errors import QuantscopeError
 from quantscope.layers.experts import QuantExperts
@@ -41,6 +42,11 @@ def plan_module(model: Any, path: str, placed: Placed, options: Options) -> Call
         return _plan_experts(model, module, placed, options)
     # A subclass with its own forward, such as a router, would lose it.
     is_linear = isinstance(module, nn.Linear) and type(module).forward is nn.Linear.forward
+    is_linear = is_linear or type(module).__name__ == "FalconLinear"
+    if is_read_directly(path):
+        raise UnsupportedModelError(
+            f"{type(model).__name__} reads the weight of {spec.name} itself, so it must be float."
+        )
     if len(placed) > 1 or not (is_linear or is_conv1d(module)):
         raise UnsupportedModelError(f"{spec.name} is not a linear layer of {type(model).__name__}.")
     spec = _without_idle_bias(spec, module.bias is not None)

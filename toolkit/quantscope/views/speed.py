@@ -31,7 +31,7 @@ def plot_tradeoff(data: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     ax.yaxis.set_major_formatter(lambda seconds, _: _round_duration(seconds))
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_minor_locator(NullLocator())
-    ax.legend(frameon=False, fontsize=9.5, labelcolor=INK, loc="upper left")
+    ax.legend(frameon=False, fontsize=9.5, labelcolor=INK, loc="best")
     return finish(
         ax, speed_verdict(data), "Rows of input (tokens in a batch)", "Time to call every quantized layer once"
     )

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from quantscope.checkpoints import quark_export
 from quantscope.checkpoints.checkpoint import Checkpoint, Source, open_checkpoint
-from quantscope.checkpoints.names import is_router, is_table, natural_key
+from quantscope.checkpoints.names import is_read_directly, is_router, is_table, natural_key
 from quantscope.checkpoints.tensors import FLOATS, Entry, StoredTensor
 from quantscope.checkpoints.writer import check_destination, write_checkpoint
 from quantscope.errors import QuantscopeError, check_choice
@@ -82,7 +82,7 @@ def _choose_layers(source: Checkpoint) -> tuple[dict[str, bool], list[str]]:
             continue
         layer = name.removesuffix(".weight")
         module = modules.get(name)
-        if is_router(layer) or (is_table(layer) if module is None else module is head):
+        if is_router(layer) or is_read_directly(layer) or (is_table(layer) if module is None else module is head):
             excluded.add(layer)
         elif module is None or isinstance(module, nn.Linear) or is_conv1d(module):
             chosen[name] = is_conv1d(module)

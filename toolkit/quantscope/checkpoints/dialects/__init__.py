@@ -96,7 +96,7 @@ def _method(fields: Json) -> str | None:
 def _merged(side: Json, fields: Json, path: Path) -> Json:
     """An old export has some fields only in its side file. Where both files speak, they must agree."""
     stated = {key: value for key, value in fields.items() if value is not None}
-    for key in ("bits", "group_size", "checkpoint_format"):
+    for key in ("bits", "group_size", "checkpoint_format", "format"):
         if side.get(key) is not None and stated.get(key, side[key]) != side[key]:
             raise QuantscopeError(f"{path} has {key} {side[key]!r:.40}, but {CONFIG} has {stated[key]!r:.40}.")
     return {key: value for key, value in side.items() if value is not None} | stated

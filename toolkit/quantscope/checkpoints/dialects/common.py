@@ -1,16 +1,17 @@
 """What dialects share: taking a module's tensors with their shapes checked, and reading a config's fields."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 import regex
 
-from quantscope.checkpoints.names import spellings
+from quantscope.checkpoints.names import is_router, is_table, spellings
 from quantscope.checkpoints.packing import Packing
 from quantscope.checkpoints.spec import LayerSpec, QuantizerSpec, Reading
 from quantscope.checkpoints.tensors import FLOATS, StoredTensor
-from quantscope.errors import QuantscopeError
+from quantscope.errors import QuantscopeError, some
 from quantscope.formats.elements import E4M3FN, E4M3FNUZ, E5M2, E5M2FNUZ
 from quantscope.formats.schemes import E4M3, E8M0, Scheme
 
@@ -119,6 +120,25 @@ def read_layers(
     return reading
 
 
+def check_float_layers(
+    reading: Reading, modules: dict[str, Tensors], declared: Callable[[str], tuple[bool, bool]]
+) -> None:
+    """The cross-check the other way. `declared` says whether the config quantizes a module's weight, and its input."""
+    kinds, unlisted = {name.rpartition(".")[2] for name in reading.layers}, []
+    for name, parts in modules.items():
+        is_matrix = "weight" in parts and len(parts["weight"].entry.shape) == 2 and not has_codes(parts)
+        if is_matrix and not is_table(name) and not is_router(name):
+            has_weight, has_inputs = declared(name)
+            if has_inputs and not has_weight:
+                reading.problems.append(f"{name}: the config quantizes only its input, which this version does not do.")
+            elif has_weight and name.rpartition(".")[2] in kinds:
+                unlisted.append(name)
+    if unlisted:
+        reading.notes.append(
+            f"The config quantizes {some(unlisted)}, but the file has float weights, which are used as they are."
+        )
+
+
 class PatternError(QuantscopeError):
     """It would fail for every layer, so reading stops."""
 
@@ -126,7 +146,8 @@ class PatternError(QuantscopeError):
 def matches_regex(pattern: str, name: str) -> bool:
     """From the start of the name. A checkpoint's pattern gets a time limit."""
     try:
-        if len(pattern) > _PATTERN_LENGTH or regex.search(r"\{\s*\d{4}", pattern) or pattern.count("{") > 2:
+        repeats = math.prod(int(count) + 1 for count in regex.findall(r"\{\s*(\d{1,9})", pattern[:_PATTERN_LENGTH]))
+        if max(len(pattern), repeats) > _PATTERN_LENGTH:
             raise TimeoutError  # counted repeats are written out as the pattern is compiled, before any limit applies
         return any(regex.match(pattern, spelled, timeout=_PATTERN_SECONDS) for spelled in spellings(name))
     except (regex.error, RecursionError) as error:
@@ -145,13 +166,18 @@ def matches(pattern: str, name: str) -> bool:
 class Exclusions:
     """A list of modules that should be in float. Exports spell out thousands of names, so those are kept in a set."""
 
-    def __init__(self, config: Mapping[str, Any], *keys: str) -> None:
+    def __init__(self, config: Mapping[str, Any], *keys: str, globs: bool = True) -> None:
         self.key = next((key for key in keys if config.get(key)), keys[0])
         self.names = {str(entry) for entry in field(config, self.key, list)}
-        self.patterns = [entry for entry in self.names if entry.startswith("re:") or set(entry) & set("*?[")]
+        self.patterns = [
+            entry for entry in self.names if entry.startswith("re:") or (globs and set(entry) & set("*?["))
+        ]
+
+    def __contains__(self, name: str) -> bool:
+        return not self.names.isdisjoint(spellings(name)) or any(matches(pattern, name) for pattern in self.patterns)
 
     def check(self, name: str) -> None:
-        if self.names.intersection(spellings(name)) or any(matches(pattern, name) for pattern in self.patterns):
+        if name in self:
             raise QuantscopeError(f"it is stored quantized, but the config's {self.key} list names it. {MISMATCH}")
 
 

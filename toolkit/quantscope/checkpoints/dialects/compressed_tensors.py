@@ -27,35 +27,45 @@ _FORMATS: dict[str, tuple[str, str | None]] = {
 
 
 def read(config: Json, tensors: Tensors) -> Reading:
-    if field(config, "sparsity_config", dict).get("format", "dense") != "dense":
+    if (sparsity := field(config, "sparsity_config", dict)) and sparsity.get("format") != "dense":
         raise QuantscopeError("its weights are stored sparse (sparsity_config), which this version does not read.")
     if config.get("transform_config"):
         raise QuantscopeError("it needs transforms at run time (transform_config), which this version does not apply.")
     if cache := field(config, "kv_cache_scheme", dict):
         for key, allowed in (("type", "float"), ("num_bits", 8), ("strategy", "tensor"), ("dynamic", False)):
             choice(cache, key, [allowed], allowed)
-    groups, excluded = field(config, "config_groups", dict), Exclusions(config, "ignore")
+    groups, excluded = field(config, "config_groups", dict), Exclusions(config, "ignore", globs=False)
     by_target = {str(t): groups[key] for key in groups for t in field(field(groups, key, dict), "targets", list)}
     patterns = sorted(target for target in by_target if target.startswith("re:"))
 
+    def group_of(name: str) -> Json:
+        """The module's exact name wins, then a pattern, then its class."""
+        matching = (pattern for pattern in patterns if common.matches(pattern, name))
+        return next((by_target[t] for t in (*spellings(name), *matching, "Linear") if t in by_target), {})
+
+    def declared(name: str) -> tuple[bool, bool]:
+        group = {} if name in excluded else group_of(name)
+        return bool(group.get("weights")), bool(group.get("input_activations"))
+
     def read_layer(module: Module) -> LayerSpec:
         excluded.check(module.name)
-        # The module's exact name wins, then a pattern, then its class.
-        matching = (pattern for pattern in patterns if common.matches(pattern, module.name))
-        target = next((t for t in (*spellings(module.name), *matching, "Linear") if t in by_target), None)
-        if target is None:
-            raise QuantscopeError(f"it is stored quantized, but no config group targets it. {MISMATCH}")
-        return _read_layer(module, by_target[target], config.get("format"))
+        if not (group := group_of(module.name)).get("weights"):
+            raise QuantscopeError(f"it is stored quantized, but no config group gives it a weight scheme. {MISMATCH}")
+        return _read_layer(module, group, config.get("format"))
 
     rest, kv_scales = kv.split_off(tensors)
-    reading = common.read_layers(common.by_module(rest), common.has_codes, read_layer)
+    modules = common.by_module(rest)
+    reading = common.read_layers(modules, common.has_codes, read_layer)
+    common.check_float_layers(reading, modules, declared)
     return kv.add(reading, kv_scales, rest, declared=bool(cache), before_rope=False)
 
 
 def _read_layer(module: Module, group: Json, default_format: object) -> LayerSpec:
     if group.get("output_activations"):
         raise QuantscopeError("the config quantizes its output_activations, which this version does not read.")
-    weights = field(group, "weights", dict)
+    weights, inputs = field(group, "weights", dict), field(group, "input_activations", dict)
+    if (group.get("format") or default_format) == "mxfp8-quantized":
+        weights, inputs = (spec and spec | {"scale_dtype": "torch.uint8"} for spec in (weights, inputs))
     scheme = _scheme(weights, ("tensor", "channel", "group", "tensor_group", "block"))
     if default_format == "mixed-precision":  # early exports leave each group's format to its scheme
         packed = "pack-quantized" if scheme.element.is_integer else f"{scheme}-pack-quantized"
@@ -89,7 +99,7 @@ def _read_layer(module: Module, group: Json, default_format: object) -> LayerSpe
         global_scale=module.scalar("weight_global_scale") if scheme.scales == E4M3 else None,
         g_idx=module.g_idx("weight_g_idx", shape[1]),
         extras=tuple(extras),
-        inputs=_inputs(module, field(group, "input_activations", dict)),
+        inputs=_inputs(module, inputs),
     )
 
 

@@ -46,10 +46,15 @@ def read(config: Json, tensors: Tensors) -> Reading:
         scales = module.scales(scale, scheme, shape)
         return module.finish(shape, scheme, codes=codes, packing=Packing(8), scales=scales, inputs=inputs)
 
-    rest, kv_scales = kv.split_off(tensors)
+    rest, kv_scales = kv.split_off({_respelled(name): tensor for name, tensor in tensors.items()})
     stacked = common.stacks(rest, _STACKED)
     reading = common.read_layers(common.by_module(rest) | stacked, common.has_codes, read_layer)
     # Quark calibrates the outputs of k_proj and v_proj, and this spelling is Quark's.
     declared = choice(config, "kv_cache_scheme", ("static", None)) is not None
     before_rope = (declared or "export" in config) and not config.get("kv_cache_post_rope")
     return kv.add(reading, kv_scales, rest, declared=declared, before_rope=before_rope)
+
+
+def _respelled(name: str) -> str:
+    """Native Quark's name for a KV scale, which these files may have too."""
+    return name.replace("k_proj.output_scale", "k_proj.k_scale").replace("v_proj.output_scale", "v_proj.v_scale")

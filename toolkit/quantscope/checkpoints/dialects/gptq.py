@@ -54,7 +54,9 @@ def _read_layer(module: Module, config: Json, is_v1: bool) -> LayerSpec:
     shape = out, module.peek("g_idx", ("I32", "I64"), ndim=1)[0] if "g_idx" in module.parts else words * 32 // bits
     if config.get("desc_act") and block != CHANNEL and "g_idx" not in module.parts:
         raise QuantscopeError(f"the config says desc_act, but its g_idx tensor is missing. {MISMATCH}")
-    packing, zeros_packing = Packing(bits, transposed=True), Packing(bits, True, transposed=True, minus_one=is_v1)
+    is_autogptqs = not any(map(config.get, ("checkpoint_format", "format", "meta")))
+    packing = Packing(bits, transposed=True)
+    zeros_packing = Packing(bits, along_out=True, transposed=True, minus_one=is_v1, overwrites=is_autogptqs)
     return module.finish(
         shape,
         scheme,

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from quantscope.checkpoints.dialects.common import Module, Tensors
 from quantscope.checkpoints.spec import QuantizerSpec, Reading
-from quantscope.errors import QuantscopeError
+from quantscope.errors import QuantscopeError, some
 from quantscope.formats.elements import E4M3FN
 from quantscope.formats.schemes import TENSOR, Scheme
 
@@ -36,6 +36,10 @@ def add(reading: Reading, scales: dict[str, Tensors], rest: Tensors, *, declared
     """Before RoPE they round the outputs of `k_proj` and `v_proj`. After it they belong to the cache."""
     if declared and not scales:
         reading.notes.append("The config declares an FP8 KV cache but the file has no KV scales, so none is applied.")
+    alike = {_without_numbers(attention) for attention in scales}
+    siblings = {name.partition(".k_proj.")[0] for name in rest if ".k_proj." in name} - scales.keys()
+    if lacking := sorted(name for name in siblings if _without_numbers(name) in alike):
+        reading.notes.append(f"Unlike the other layers, {some(lacking)} has no KV scales, so none is applied there.")
     for attention, parts in scales.items():
         module = Module(attention, parts)
         try:
@@ -54,3 +58,7 @@ def add(reading: Reading, scales: dict[str, Tensors], rest: Tensors, *, declared
             else:
                 reading.layers[name] = replace(reading.layers[name], outputs=spec)
     return reading
+
+
+def _without_numbers(name: str) -> tuple[str, ...]:
+    return tuple(part for part in name.split(".") if not part.isdigit())

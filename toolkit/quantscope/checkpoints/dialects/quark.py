@@ -23,7 +23,6 @@ _DTYPES = {
     "fp6_e3m2": (E3M2, "U8"),
     "fp8_e4m3": (E4M3FN, "F8_E4M3"),
     "fp8_e5m2": (E5M2, "F8_E5M2"),
-    "uint2": (INTEGERS[2], "U8"),
     "int4": (INTEGERS[4], "I32"),
     "uint4": (INTEGERS[4], "I32"),
     "int8": (INTEGERS[8], "I8"),
@@ -61,7 +60,13 @@ def read(config: Json, tensors: Tensors) -> Reading:
         spec = config_of(module.name, for_kv, overrides).get("output_tensors")
         if module.name.rpartition(".")[0] in kv_scales and "output_scale" not in module.parts:
             return None
+        if module.name in excluded and "output_scale" not in module.parts and not _is_dynamic(spec):
+            return None
         return _quantizer(module, spec, "output")
+
+    def declared(name: str) -> tuple[bool, bool]:
+        layer = {} if name in excluded else config_of(name, overrides)
+        return bool(layer.get("weight")), bool(layer.get("input_tensors"))
 
     def read_layer(module: Module) -> LayerSpec:
         excluded.check(module.name)
@@ -71,8 +76,10 @@ def read(config: Json, tensors: Tensors) -> Reading:
     modules = common.by_module(rest)
     reading = common.read_layers(modules, common.has_codes, read_layer)
     reading.rescaled = rescaled
+    common.check_float_layers(reading, modules, declared)
     for name, parts in modules.items():
-        if "output_scale" in parts and not common.has_codes(parts) and (spec := outputs_of(Module(name, parts))):
+        may_have_one = "output_scale" in parts or any(common.matches(pattern, name) for pattern in for_kv)
+        if may_have_one and not common.has_codes(parts) and (spec := outputs_of(Module(name, parts))):
             reading.outputs[name] = spec
     after_rope = choice(config, "kv_cache_post_rope", (True, False), False)
     if after_rope:
@@ -132,7 +139,7 @@ def _quantizer(module: Module, spec: object, side: str) -> QuantizerSpec | None:
     if spec is None:
         return None
     scheme, name = _scheme(spec, f"{side}_tensors")
-    if isinstance(spec, dict) and choice(spec, "is_dynamic", (True, False)):
+    if _is_dynamic(spec):
         if name.startswith("u") and scheme.symmetric:
             raise QuantscopeError(f"its {side}_tensors are symmetric but unsigned, which this version does not read.")
         return QuantizerSpec(scheme)
@@ -146,6 +153,10 @@ def _quantizer(module: Module, spec: object, side: str) -> QuantizerSpec | None:
         raise QuantscopeError(f"its {side}_tensors are static {name}, which this version does not read.")
     stored_zero = module.scalar(zero, [_DTYPES[name][1]]) if has_zero else None
     return QuantizerSpec(scheme, module.scalar(f"{side}_scale"), stored_zero)
+
+
+def _is_dynamic(spec: object) -> bool:
+    return isinstance(spec, dict) and choice(spec, "is_dynamic", (True, False))
 
 
 def _scheme(spec: object, key: str) -> tuple[Scheme, str]:
