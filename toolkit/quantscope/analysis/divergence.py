@@ -29,6 +29,10 @@ class Comparison:
     top1: float  # the share of positions at which both models rank the same token first
     positions: int
 
+    def __repr__(self) -> str:
+        figures = ", ".join(f"{name}={value:.5g}" for name, value in vars(self).items() if name != "positions")
+        return f"Comparison({figures}, positions={self.positions})"
+
 
 def compare(
     source: Source,

@@ -31,6 +31,8 @@ def write_checkpoint(out: Path, config: Json, entries: list[Entry], tensors: Ite
         draft.mkdir()
         for file, shard in zip(files if len(shards) > 1 else [WEIGHTS], shards, strict=True):
             write_file(draft / file, shard, tensors)
+        if next(tensors, None) is not None:  # this also lets a generator run to its end
+            raise ValueError("there are more tensors than were planned")
         if len(shards) > 1:
             index = {entry.name: file for file, shard in zip(files, shards, strict=True) for entry in shard}
             _write_json(draft / INDEX, {"metadata": {"total_size": _size(entries)}, "weight_map": index})
