@@ -8,8 +8,9 @@ from torch.nn.functional import pad
 
 from quantscope.errors import QuantscopeError
 from quantscope.formats.elements import E4M3FN, encode
+from quantscope.formats.joining import stack
 from quantscope.formats.schemes import E4M3, E8M0, TENSOR, Scheme, get_scheme
-from quantscope.formats.weight import QuantizedWeight, assemble, stack
+from quantscope.formats.weight import QuantizedWeight, assemble
 from quantscope_kernels import layout, rounding
 from quantscope_kernels.codes import decode_scales, pack
 from quantscope_kernels.ops import DTYPES

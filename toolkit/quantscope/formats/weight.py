@@ -1,7 +1,7 @@
 """A quantized matrix or stack of experts, whoever wrote it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -12,7 +12,6 @@ from quantscope.formats.elements import E4M3FN, E4M3FNUZ, E5M2, E5M2FNUZ, not_fi
 from quantscope.formats.schemes import E4M3, E8M0, FLOAT, Scheme
 from quantscope_kernels import layout, ops
 from quantscope_kernels.codes import FLOAT_SCALES, NAN_SCALE, decode_scales
-from quantscope_kernels.cpu.fallback import column_blocks
 from quantscope_kernels.layout import Layout, Packed
 
 
@@ -139,39 +138,3 @@ def assemble(
 
 def as_bits(tensor: Tensor) -> Tensor:
     return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.itemsize])
-
-
-@dataclass(frozen=True)
-class _StackOrigin:
-    experts: tuple[Origin, ...]
-
-    def load(self) -> QuantizedWeight:
-        return stack([origin.load() for origin in self.experts])
-
-    def is_intact(self) -> bool:
-        return all(origin.is_intact() for origin in self.experts)
-
-
-def stack(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
-    """Matrices of one shape and scheme as a stack. Each keeps its own scales, zero points and permutation."""
-    if not weights or not all(isinstance(weight, QuantizedWeight) and len(weight.shape) == 2 for weight in weights):
-        raise QuantscopeError("Expected a QuantizedWeight matrix for each expert.")
-    first, parts = weights[0], [weight._packed for weight in weights]
-    for index, weight in enumerate(weights):
-        if (weight.shape, weight._packed.layout) != (first.shape, first._packed.layout):
-            raise QuantscopeError(f"The experts of a stack must be alike, but 0 is {first} and {index} is {weight}.")
-    # What an expert lacks and another has is filled with what its absence means.
-    neutral = {
-        "zeros": lambda part: torch.zeros_like(part.scales, dtype=torch.int8),
-        "permutation": lambda part: torch.arange(first.shape[1], dtype=torch.int32, device=first.device),
-        "groups": lambda part: column_blocks(part).int(),
-    }
-    stacked = {}
-    for name in Packed._fields[1:]:
-        tensors = [getattr(part, name) for part in parts]
-        if any(tensor is not None for tensor in tensors):
-            filled = [neutral[name](part) if own is None else own for part, own in zip(parts, tensors, strict=True)]
-            stacked[name] = torch.stack(filled)
-    origins = tuple(weight._origin for weight in weights if weight._origin is not None)
-    origin = _StackOrigin(origins) if len(origins) == len(weights) else None
-    return QuantizedWeight(Packed(first._packed.layout, **stacked), first._scheme, origin)

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from quantscope.errors import QuantscopeError
 from quantscope.formats.activations import Activations
-from quantscope.formats.weight import QuantizedWeight, stack
+from quantscope.formats.joining import stack
+from quantscope.formats.weight import QuantizedWeight
 from quantscope.layers.base import QuantLayer
 from quantscope_kernels import ops
 from quantscope_kernels.experts import routed_linear

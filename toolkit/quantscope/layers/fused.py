@@ -1,13 +1,12 @@
 """Several projections of one input as one layer: QKV, gate and up, and cross-attention's QKV."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from quantscope.errors import QuantscopeError
-from quantscope.formats.weight import Origin, QuantizedWeight
+from quantscope.formats.joining import concatenate
 from quantscope.layers.linear import QuantLinear
 from quantscope.layers.quantizer import same_tensor
 
@@ -60,17 +59,6 @@ class CrossAttentionQKV(nn.Module):
         return self.q(x), *((None, None) if cross_attention_states is None else self.kv(cross_attention_states))
 
 
-@dataclass(frozen=True)
-class _MergedOrigin:
-    parts: tuple[Origin, ...]
-
-    def load(self) -> QuantizedWeight:
-        return _concatenate([origin.load() for origin in self.parts])
-
-    def is_intact(self) -> bool:
-        return all(origin.is_intact() for origin in self.parts)
-
-
 def _check_layers(layers: Sequence[QuantLinear]) -> None:
     if not isinstance(layers, Sequence) or not layers or not all(isinstance(layer, QuantLinear) for layer in layers):
         raise QuantscopeError("Expected QuantLinear layers to fuse. See qs.load_layer.")
@@ -99,17 +87,8 @@ def _merge(run: list[QuantLinear]) -> QuantLinear:
     if len(run) == 1:
         return first
     biases = [layer.bias for layer in run if layer.bias is not None]
-    weight = _concatenate([layer.weight for layer in run]).to(first._device)
+    weight = concatenate([layer.weight for layer in run]).to(first._device)
     activations = None if first.input_quantizer is None else first.input_quantizer.activations
     merged = QuantLinear(weight, torch.cat(biases) if biases else None, activations, first.dequant, dtype=first._dtype)
     merged._file_names = tuple(name for layer in run for name in layer._file_names)
     return merged
-
-
-def _concatenate(weights: list[QuantizedWeight]) -> QuantizedWeight:
-    first = weights[0]._packed
-    by_row = [name for name in ("codes", "scales", "zeros") if getattr(first, name) is not None]
-    joined = {name: torch.cat([getattr(weight._packed, name) for weight in weights]) for name in by_row}
-    origins = tuple(weight._origin for weight in weights if weight._origin is not None)
-    origin = _MergedOrigin(origins) if len(origins) == len(weights) else None
-    return QuantizedWeight(first._replace(**joined), weights[0]._scheme, origin)  # type: ignore[arg-type]

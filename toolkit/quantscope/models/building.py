@@ -9,7 +9,8 @@ from quantscope.checkpoints.checkpoint import Source, open_checkpoint
 from quantscope.checkpoints.spec import REDO, LayerSpec
 from quantscope.errors import QuantscopeError
 from quantscope.formats.activations import Activations
-from quantscope.formats.weight import QuantizedWeight, stack
+from quantscope.formats.joining import stack
+from quantscope.formats.weight import QuantizedWeight
 from quantscope.layers.base import make_quantizer
 from quantscope.layers.experts import StackedQuantLinear
 from quantscope.layers.linear import QuantLinear
