@@ -99,7 +99,8 @@ def _speed(results: Results) -> Finding:
     ends = [f"{_pace(speedup[batch])} at {units.count(batch, 'row')}" for batch in speedup.index[[0, -1]]]
     detail = (
         f"Running from the packed bytes holds {units.size(held['runtime'])}, against "
-        f"{units.size(held['load'])} when the weights are expanded at load. It is {ends[0]} and {ends[1]}."
+        f"{units.size(held['load'])} when the weights are expanded at load. "
+        f"Packed is {ends[0]} and {ends[1]}."
     )
     if not table.attrs["tuned"]:
         detail += " This format has no tuned kernel, so the run-time figures are those of a slow path in plain torch."
