@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,10 +36,11 @@ class Checkpoint:
         self.path = path if path.is_dir() else path.parent
         declared = dialects.recognize(self.path)
         self.dialect, self._config = declared.dialect, declared.config
-        named = (
-            self.path / f"{Path(str(declared.quantization.get('model_file_base_name'))).name}.safetensors"
-        )  # AutoGPTQ's
-        self._tensors = read_tensors(named if path == self.path and named.is_file() else path)
+        if path == self.path and (base_name := declared.quantization.get("model_file_base_name")):  # AutoGPTQ's
+            named = self.path / f"{Path(str(base_name)).name}.safetensors"
+            self._tensors = read_tensors(named if named.is_file() else path)
+        else:
+            self._tensors = read_tensors(path)
         self._reading = reading = dialects.read(declared, self._tensors)
         if reading.problems:
             more = len(reading.problems) - 1
@@ -104,7 +106,7 @@ class Checkpoint:
         consumed = self._reading.consumed
         return {name: tensor for name, tensor in self._tensors.items() if name not in consumed}
 
-    @property
+    @cached_property
     def _dtype(self) -> torch.dtype:
         """What the model computes in: the config's dtype, or else that of most of its float bytes."""
         declared = self._config.get("dtype") or self._config.get("torch_dtype")

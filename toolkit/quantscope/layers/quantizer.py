@@ -40,23 +40,22 @@ class Quantizer(nn.Module):
         if not self.enabled:
             return x
         scale, zero = (None if own is None else own.expand(count)[experts] for own in (self.scale, self.zero))
-        is_nvfp4, element = self.rounding.scale_format == layout.E4M3, self.rounding.element
-        if scale is None and (
-            is_nvfp4 or self.rounding.group == layout.PER_TENSOR
-        ):  # the tensor is what one expert gets
-            low, high = (
-                ends.new_zeros(count).scatter_reduce(0, experts, ends, how)[experts]
-                for ends, how in zip(x.detach().float().aminmax(dim=-1), ("amin", "amax"), strict=True)
-            )
-            if self.rounding.symmetric:
-                found = (rounding.global_scale_for if is_nvfp4 else rounding.symmetric_scale)(
-                    high.maximum(-low), element
-                )
-            else:
-                found, low = rounding.asymmetric_scale(torch.stack((low, high), dim=-1), element)
-                zero = rounding.zero_point(low, found, element)
-            scale = as_bits(found)
+        if scale is None and (self.rounding.scale_format == layout.E4M3 or self.rounding.group == layout.PER_TENSOR):
+            scale, zero = self._by_expert(x, experts, count)
         return ops.fake_quantize(x, self.rounding, scale, zero)
+
+    def _by_expert(self, x: Tensor, experts: Tensor, count: int) -> tuple[Tensor, Tensor | None]:
+        """Each row's scale and zero point, where one is found for a whole tensor: that is what one expert gets."""
+        element = self.rounding.element
+        low, high = (
+            ends.new_zeros(count).scatter_reduce(0, experts, ends, how)[experts]
+            for ends, how in zip(x.detach().float().aminmax(dim=-1), ("amin", "amax"), strict=True)
+        )
+        if not self.rounding.symmetric:
+            scale, low = rounding.asymmetric_scale(torch.stack((low, high), dim=-1), element)
+            return as_bits(scale), rounding.zero_point(low, scale, element)
+        find = rounding.global_scale_for if self.rounding.scale_format == layout.E4M3 else rounding.symmetric_scale
+        return as_bits(find(high.maximum(-low), element)), None
 
     def matches(self, other: "Quantizer") -> bool:
         pairs = ((self.scale, other.scale), (self.zero, other.zero))

@@ -12,7 +12,7 @@ from quantscope.formats.elements import E4M3FN
 from quantscope.formats.schemes import TENSOR, Scheme
 
 SCHEME = Scheme(E4M3FN, TENSOR)
-_HOLDERS = (".k_proj", ".v_proj", ".qkv_proj", ".attn")
+_HOLDERS = (".k_proj", ".v_proj", ".qkv_proj")
 
 
 def split_off(tensors: Tensors) -> tuple[Tensors, dict[str, Tensors]]:
@@ -22,7 +22,7 @@ def split_off(tensors: Tensors) -> tuple[Tensors, dict[str, Tensors]]:
     for name, tensor in tensors.items():
         owner, _, part = name.rpartition(".")
         parent = owner.rpartition(".")[0]
-        if owner.endswith(_HOLDERS[:3]) or (owner.endswith(_HOLDERS[3]) and parent.endswith("attn")):
+        if owner.endswith(_HOLDERS) or (owner.endswith(".attn") and parent.endswith("attn")):
             owner = parent
         if (
             part not in ("k_scale", "v_scale", "kv_scale")
